@@ -1,0 +1,5 @@
+name: cacd
+root: ${oc.env:CORAL_DATA_DIR,data}/cacd
+faces: true
+margin: true
+augment: {flip: true, min_scale: 0.8, rotation: 11, colour: 0.2, erase: 0.25}

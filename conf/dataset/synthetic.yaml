@@ -1,0 +1,2 @@
+name: synthetic
+augment: {flip: true, flip_vertical: true}

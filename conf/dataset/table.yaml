@@ -1,0 +1,6 @@
+defaults:
+  - folder
+  - _self_
+
+name: table
+root: null # the folder of dataset.file

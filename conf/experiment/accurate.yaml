@@ -1,0 +1,7 @@
+# @package _global_
+# A stronger backbone on larger images, with averaged weights.
+defaults:
+  - override /backbone: convnext_tiny
+
+recipe: accurate
+optimizer: {epochs: 10, average: 0.99}

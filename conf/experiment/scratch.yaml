@@ -1,0 +1,5 @@
+# @package _global_
+# The default recipe with no pretraining, and so more epochs.
+recipe: scratch
+backbone: {pretrained: false}
+optimizer: {epochs: 40, min_steps: 1000}

@@ -1,0 +1,2 @@
+# No logger. metrics.json still holds every epoch.
+{}

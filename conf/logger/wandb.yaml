@@ -1,0 +1,4 @@
+_target_: pytorch_lightning.loggers.WandbLogger
+extra: wandb
+project: coral_lightning
+offline: false

@@ -1,0 +1,66 @@
+# Keys that are not set here have their defaults in src/coral_lightning/settings.py.
+defaults:
+  - train_schema
+  - quiet
+  - _self_
+  - dataset: null
+  - backbone: resnet34
+  - head: coral
+  - logger: csv
+  - experiment: null
+
+image_size: ${backbone.image_size}
+
+# Lightning's own names. null leaves the choice to us or to Lightning.
+trainer:
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: auto
+  max_epochs: null
+  min_epochs: null
+  max_steps: null
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  check_val_every_n_epoch: null
+  val_check_interval: null
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  accumulate_grad_batches: null
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  sync_batchnorm: null
+  deterministic: null
+  benchmark: null
+  detect_anomaly: null
+  fast_dev_run: null
+  profiler: null
+  enable_progress_bar: true
+  enable_model_summary: false
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}-sweep
+  help:
+    template: |
+      Fit a model, then score its best checkpoint on the test split.
+
+        coral-lightning train experiment=demo
+        coral-lightning train dataset=folder dataset.root=photos 'dataset.ranks=[none,mild,severe]'
+        coral-lightning train dataset=table dataset.file=labels.csv dataset.group_column=patient
+        coral-lightning train -m dataset=utkface head=coral,or_cnn,cross_entropy seed=0,1,2
+        coral-lightning train resume=outputs/my-run
+
+      dataset     folder, table, utkface, morph2, afad, cacd, synthetic
+      backbone    resnet34, vgg16, inception_v3, convnext_tiny, tiny, timm (with backbone.name)
+      head        coral, or_cnn, cross_entropy, corn
+      experiment  paper, scratch, accurate, demo, smoke
+      logger      csv, tensorboard, wandb, mlflow, none
+      Also: seed, batch_size, image_size, trainer.max_epochs, trainer.devices, hydra.run.dir
+
+      To see every key: coral-lightning train dataset=folder --cfg job

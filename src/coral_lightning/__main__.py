@@ -1,0 +1,38 @@
+"""The console script: `coral-lightning <command> key=value ...`."""
+
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+COMMANDS = {
+    "train": "fit a model and score it on the test split",
+    "predict": "label new images",
+    "evaluate": "score a model on labelled images",
+    "export": "write a model as one ONNX file",
+    "report": "compare the runs under a folder",
+    "align": "centre faces as the paper does",
+    "convert": "turn a checkpoint of the paper's authors into one of ours",
+}
+
+
+def main() -> None:
+    command = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    usage = "\n".join(
+        [
+            "Usage: coral-lightning COMMAND key=value ...\n",
+            *(f"  {name:<9} {job}" for name, job in COMMANDS.items()),
+            "\nEach command has a --help. For a first try: coral-lightning train experiment=demo",
+        ]
+    )
+    if command in COMMANDS:
+        import_module(f"coral_lightning.{command}").main()
+    elif command == "--version":
+        print(version("coral-lightning"))
+    elif command in ("-h", "--help"):
+        print(usage)
+    else:
+        sys.exit(f"Error: there is no command {command!r}.\n{usage}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From a user's files to batches: source, table, cache, splits, augmentation."""

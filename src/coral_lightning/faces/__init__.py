@@ -1,0 +1,1 @@
+"""Finding faces and framing them. Needs the `faces` extra."""

@@ -1,0 +1,1 @@
+"""Backbones, and the plain network that turns pixels into logits."""

@@ -1,0 +1,1 @@
+"""The mathematics of ordered labels. No Lightning, no Hydra, no files."""

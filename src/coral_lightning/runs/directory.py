@@ -1,0 +1,117 @@
+"""The files of a run directory. Imports no torch."""
+
+import csv
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from coral_lightning.errors import UserError
+from coral_lightning.files import remove_partials, write_csv, write_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BEST, LAST = "best.ckpt", "last.ckpt"
+CONFIG, SPLITS, ERROR = "config.yaml", "splits.csv", "error.txt"
+PREDICTIONS, REPORT, METRICS = "predictions.csv", "report.html", "metrics.json"
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @property
+    def best(self) -> Path:
+        return self.path / BEST
+
+    @property
+    def last(self) -> Path:
+        return self.path / LAST
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / METRICS).exists()
+
+    @property
+    def is_taken(self) -> bool:
+        """A run that was refused before it trained holds nothing, so its directory may be used again."""
+        has_results = any((self.path / name).exists() for name in (SPLITS, BEST, LAST, PREDICTIONS, METRICS))
+        return has_results or ((self.path / CONFIG).exists() and not (self.path / ERROR).exists())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise UserError(
+                f"Another run is using {self.path}. Wait for it, or choose another directory."
+            ) from error
+        try:
+            remove_partials(self.path)
+            yield
+        finally:
+            lock.release()
+
+    def start(self, config: dict[str, Any]) -> None:
+        write_text(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        (self.path / ERROR).unlink(missing_ok=True)
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            config = yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8"))
+        except (FileNotFoundError, NotADirectoryError, UnicodeDecodeError, yaml.YAMLError):
+            config = None
+        if not isinstance(config, dict) or not {"dataset", "backbone", "head", "recipe"} <= set(config):
+            raise UserError(f"{self.path} is not a run directory: it has no {CONFIG} written by train.")
+        return config
+
+    def write_splits(self, table: "pd.DataFrame") -> None:
+        self._write_table(SPLITS, table[["path", "label", "split", "group"]])
+
+    def read_splits(self) -> list[dict[str, str]]:
+        with (self.path / SPLITS).open(encoding="utf-8", newline="") as stream:
+            return list(csv.DictReader(stream))
+
+    def write_results(self, predictions: "pd.DataFrame", page: str, metrics: dict[str, Any]) -> None:
+        """The metrics go last, because they mark the run as finished."""
+        self._write_table(PREDICTIONS, predictions)
+        write_text(self.path / REPORT, page)
+        write_text(self.path / METRICS, json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+
+    def read_metrics(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.path / METRICS).read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise UserError(f"{self.path / METRICS} is damaged. Delete it and resume the run.") from error
+
+    def write_error(self, message: str) -> None:
+        with suppress(UserError):  # the error may be that nothing can be written
+            write_text(self.path / ERROR, message + "\n")
+
+    def read_error(self) -> str | None:
+        file = self.path / ERROR
+        return file.read_text(encoding="utf-8").strip() if file.exists() else None
+
+    def _write_table(self, name: str, table: "pd.DataFrame") -> None:
+        write_csv(
+            self.path / name,
+            list(table.columns),
+            zip(*(table[column].tolist() for column in table), strict=True),
+        )
+
+
+def find_runs(folder: Path) -> list[RunDirectory]:
+    runs = []
+    for config in sorted(folder.rglob(CONFIG)):
+        with suppress(UserError):  # some other program's config.yaml
+            RunDirectory(config.parent).read_config()
+            runs.append(RunDirectory(config.parent))
+    return runs

@@ -1,0 +1,1 @@
+"""Fitting a network with Lightning, and the process that does it."""
