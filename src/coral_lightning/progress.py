@@ -12,6 +12,4 @@ def say(message: str) -> None:
 def progress_bar(title: str, total: int | None, unit: str = "image", disable: bool = False) -> tqdm:
     """Quick steps show nothing, and a log file gets two updates a minute."""
     delay, interval = (0.5, 0.2) if sys.stderr.isatty() else (30, 30)
-    return tqdm(
-        desc=title, total=total, unit=unit, leave=False, delay=delay, mininterval=interval, disable=disable
-    )
+    return tqdm(desc=title, total=total, unit=unit, leave=False, delay=delay, mininterval=interval, disable=disable)

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
@@ -81,9 +83,7 @@ def _explain_config(error: Exception, command: str, schema: type) -> str:
         keys |= {group.name for group in CONF.iterdir() if group.is_dir() and command == "train"}
         near = [key for key in sorted(keys) if key.endswith(f".{unknown[1]}") and not key.startswith("hydra")]
         near = near or difflib.get_close_matches(unknown[1], keys - {unknown[1]}, n=1)
-        return (
-            f"{command} has no key {unknown[1]}. " + (f"Did you mean {near[0]}? " if near else "") + see_help
-        )
+        return f"{command} has no key {unknown[1]}. " + (f"Did you mean {near[0]}? " if near else "") + see_help
     reasons = [str(reason).strip().partition("\n")[0] for reason in (error, error.__cause__) if reason]
     return f"{': '.join(reasons)}\n{see_help}"
 
@@ -93,3 +93,16 @@ def _keys(config: Any, prefix: str = "") -> Iterator[str]:
         yield prefix + key
         if isinstance(value, dict):
             yield from _keys(value, f"{prefix}{key}.")
+
+
+def output_file(name: str, suffix: str) -> Path:
+    """Insisting on the suffix keeps a slip from overwriting an image or a checkpoint."""
+    file = Path(name).expanduser()
+    if file.suffix.lower() != suffix or file.is_dir():
+        raise UserError(f"output={name} must be a file name that ends in {suffix}.")
+    return file
+
+
+def command_line(command: str) -> str:
+    """The command that repeats this job, also when it is one job of a sweep."""
+    return shlex.join(["python", "-m", f"coral_lightning.{command}", *HydraConfig.get().overrides.task])

@@ -31,7 +31,7 @@ def train(config: DictConfig) -> float | None:
             run = RunDirectory(Path(config.resume).expanduser().absolute())
             return _run(run, resumed_config(run, config, overrides), may_continue=True)
         is_requeued = int(os.environ.get("SLURM_RESTART_COUNT", "0")) > 0
-        return _run(RunDirectory(output), new_config(config, overrides), may_continue=is_requeued)
+        return _run(RunDirectory(output), new_config(config), may_continue=is_requeued)
     except UserError as error:
         if hydra.mode == RunMode.MULTIRUN:  # Hydra reports only the first failure, and only at the end
             print(f"Job {hydra.job.num} failed: {error}", file=sys.stderr)
@@ -88,9 +88,7 @@ def _supervise(run: RunDirectory, config: dict[str, Any]) -> None:
         print(f"\nStopped. Continue with:\n  {_resume_command(run)}", file=sys.stderr)
         sys.exit(128 + received[0])  # not an Exception, so it ends a sweep too
     if status:
-        cause = (
-            "The run stopped, as said above." if status == REFUSED else f"Training died with status {status}."
-        )
+        cause = "The run stopped, as said above." if status == REFUSED else f"Training died with status {status}."
         if status == -signal.SIGKILL:
             cause += " If memory ran out, lower batch_size."
         can_resume = status != REFUSED or run.last.exists()

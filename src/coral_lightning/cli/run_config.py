@@ -1,11 +1,11 @@
 """The configuration that a run stores: resolved, and with paths that work from any folder."""
 
-import shlex
 from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from coral_lightning.cli.entry import command_line
 from coral_lightning.errors import UserError
 from coral_lightning.runs.directory import RunDirectory
 
@@ -19,13 +19,13 @@ _GROUP_NAMES = {
 }
 
 
-def new_config(config: DictConfig, overrides: list[str]) -> dict[str, Any]:
+def new_config(config: DictConfig) -> dict[str, Any]:
     if config.dataset.name is None:
         raise UserError(
             "Choose the data with dataset=NAME: folder, table, utkface, morph2, afad, cacd or synthetic. "
             "For a first try: experiment=demo"
         )
-    config.command = shlex.join(["python", "-m", "coral_lightning.train", *overrides]).replace("${", r"\${")
+    config.command = command_line("train").replace("${", r"\${")
     return cast(dict[str, Any], OmegaConf.to_container(with_absolute_paths(config), resolve=True))
 
 

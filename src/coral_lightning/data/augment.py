@@ -27,9 +27,7 @@ def augment(pixels: Tensor, draws: Tensor, size: int, settings: AugmentSettings)
     so a resumed or a distributed run sees the same images.
     """
     place, flips, pose, colour, patch = draws.split([2, 2, 2, 3, 5], dim=1)
-    mirrored = torch.stack(
-        [(flips[:, 0] < 0.5) & settings.flip, (flips[:, 1] < 0.5) & settings.flip_vertical], 1
-    )
+    mirrored = torch.stack([(flips[:, 0] < 0.5) & settings.flip, (flips[:, 1] < 0.5) & settings.flip_vertical], 1)
     if settings.shift or settings.rotation or settings.min_scale < 1:
         pixels = _warp(pixels, place, mirrored, pose, size, settings)
     else:
@@ -60,18 +58,14 @@ def _warp(
     angle = math.radians(settings.rotation) * (2 * pose[:, 1] - 1)
     turn = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
     axes = turn * (extent * (1 - 2 * mirrored.float()))[:, None, :]
-    grid = functional.affine_grid(
-        torch.cat([axes, centre[..., None]], 2), [len(pixels), 3, size, size], False
-    )
+    grid = functional.affine_grid(torch.cat([axes, centre[..., None]], 2), [len(pixels), 3, size, size], False)
     images = functional.grid_sample(pixels.permute(0, 3, 1, 2).float(), grid, "bilinear", "border", False)
     return images.permute(0, 2, 3, 1).contiguous()
 
 
 def _recolour(pixels: Tensor, factors: Tensor) -> Tensor:
     brightness, contrast, saturation = factors[:, :, None, None, None].unbind(1)
-    grey = torch.stack([weight * pixels[..., channel] for channel, weight in enumerate(_GREY)]).sum(0)[
-        ..., None
-    ]
+    grey = torch.stack([weight * pixels[..., channel] for channel, weight in enumerate(_GREY)]).sum(0)[..., None]
     pixels = torch.lerp(grey, pixels, saturation)
     pixels = torch.lerp(grey.mean((1, 2), keepdim=True), pixels, contrast)
     return (pixels * brightness).clamp(0, 255)

@@ -27,11 +27,7 @@ class PixelStore:
     def __init__(self, pixels: np.ndarray, device: torch.device, may_upload: bool = True) -> None:
         self.pixels, self.device = pixels, device
         self._resident: Tensor | None = None
-        if (
-            may_upload
-            and device.type == "cuda"
-            and pixels.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0]
-        ):
+        if may_upload and device.type == "cuda" and pixels.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
             self._resident = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
             step = max(1, _UPLOAD_BYTES // pixels[0].nbytes)
             for start in range(0, len(pixels), step):
@@ -104,9 +100,7 @@ class TrainingBatches:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         random = torch.Generator().manual_seed(derived_seed(self.seed, self.epoch()))
         rows, sizes = self.shard.take(torch.randperm(len(self.slots), generator=random), self.sizes)
-        draws = torch.rand(sum(self.sizes), DRAWS_PER_IMAGE, generator=random)[
-            self.shard.index :: self.shard.count
-        ]
+        draws = torch.rand(sum(self.sizes), DRAWS_PER_IMAGE, generator=random)[self.shard.index :: self.shard.count]
         # One transfer per epoch: a copy per step would make the CPU wait for the GPU.
         device = self.store.device
         for pixels, ranks, batch_draws in zip(
@@ -135,7 +129,5 @@ class EvaluationBatches:
         sizes = batch_sizes(len(self.slots), self.batch_size, self.shard.count, smallest=1)
         positions, sizes = self.shard.take(torch.arange(len(self.slots)), sizes)
         centre = self.preprocessing.centre
-        for pixels, batch in zip(
-            self.store.fetch(self.slots[positions], sizes), positions.split(sizes), strict=True
-        ):
+        for pixels, batch in zip(self.store.fetch(self.slots[positions], sizes), positions.split(sizes), strict=True):
             yield pixels[:, centre, centre], batch

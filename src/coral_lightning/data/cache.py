@@ -106,9 +106,7 @@ def _build(folder: Path, files: list[str], preprocessing: Preprocessing, stamp: 
         progress_bar("Decoding", len(files)) as progress,
     ):
         target.touch()
-        for decoded in parallel_map(
-            partial(_decode_into, target, preprocessing), chunks(enumerate(files), _CHUNK)
-        ):
+        for decoded in parallel_map(partial(_decode_into, target, preprocessing), chunks(enumerate(files), _CHUNK)):
             records += decoded
             progress.update(len(decoded))
     digests, peaks, reasons = zip(*records, strict=True)

@@ -43,9 +43,7 @@ def scale_from_labels(table: pd.DataFrame) -> Scale:
     override = ",".join(text if text.isalnum() and text.isascii() else repr(text) for text in spellings)
     remedy = f'Give the scale, reordered so that the lowest comes first:\n  "dataset.ranks=[{override}]"'
     if len(words) == len(keys):
-        raise UserError(
-            f"The labels are words, so their order is not known: {', '.join(spellings)}.\n{remedy}"
-        )
+        raise UserError(f"The labels are words, so their order is not known: {', '.join(spellings)}.\n{remedy}")
     raise UserError(f"Some labels are not numbers:\n{_places(table, words)}\nMend them, or: {remedy}")
 
 

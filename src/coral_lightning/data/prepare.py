@@ -41,9 +41,7 @@ class PreparedData:
         """One number per aspect of the data, so that a change can be named."""
         return {
             "list of images": digest(path_digests(self.table["path"].tolist()).tobytes()),
-            "labels": digest(
-                repr(self.scale.ranks).encode() + self.table["rank"].to_numpy(np.int64).tobytes()
-            ),
+            "labels": digest(repr(self.scale.ranks).encode() + self.table["rank"].to_numpy(np.int64).tobytes()),
             "content of the images": digest(self.table["digest"].to_numpy().tobytes()),
             "split": digest("".join(self.table["split"].tolist()).encode()),
         }
@@ -73,9 +71,7 @@ def prepare(settings: DatasetSettings, image_size: int) -> PreparedData:
     source = read_source(settings)
     ranks = source.ranks if settings.ranks is None else settings.ranks
     scale = scale_from_labels(source.table) if ranks is None else scale_from_ranks(ranks)
-    table = source.table.assign(value=label_values(source.table, scale)).sort_values(
-        "path", ignore_index=True
-    )
+    table = source.table.assign(value=label_values(source.table, scale)).sort_values("path", ignore_index=True)
 
     usable, cache, skipped = load_images(source.root, table, preprocessing, settings.skip_bad)
     if preprocessing.white_level is None and (white := shared_white_level(cache.peaks)):
@@ -88,9 +84,7 @@ def prepare(settings: DatasetSettings, image_size: int) -> PreparedData:
     data = PreparedData(source.root, usable, scale, preprocessing, cache.pixels, skipped, source.notes)
     counts = data.training_counts()
     if np.count_nonzero(counts) < 2:
-        raise UserError(
-            f"Every training image has the label {scale.ranks[counts.argmax()]}; two ranks are needed."
-        )
+        raise UserError(f"Every training image has the label {scale.ranks[counts.argmax()]}; two ranks are needed.")
     if absent := scale.labels(np.flatnonzero(counts == 0)):
         data.notes.append(f"No training image has these ranks: {', '.join(map(str, absent))}.")
     if (usable["given_split"] != "").any() and not (usable["given_split"] == "test").any():
@@ -109,16 +103,8 @@ def load_images(
     bad = {paths[slot]: reason for slot, reason in cache.errors.items()}
     nothing_left = len(cache.errors) == len(paths)
     if nothing_left or (bad and not skip_bad):
-        remedy = (
-            "Check dataset.root."
-            if nothing_left
-            else "Mend them, or leave them out with dataset.skip_bad=true."
-        )
-        lines = listing(
-            [f"{path}: {reason}" for path, reason in bad.items()], most=10 if nothing_left else 250
-        )
-        raise UserError(
-            f"{len(bad):,} of {len(paths):,} images under {root} cannot be used:\n{lines}\n{remedy}"
-        )
+        remedy = "Check dataset.root." if nothing_left else "Mend them, or leave them out with dataset.skip_bad=true."
+        lines = listing([f"{path}: {reason}" for path, reason in bad.items()], most=10 if nothing_left else 250)
+        raise UserError(f"{len(bad):,} of {len(paths):,} images under {root} cannot be used:\n{lines}\n{remedy}")
     table = table.assign(slot=np.arange(len(paths)), digest=cache.digests)
     return table[~table["slot"].isin(list(cache.errors))].reset_index(drop=True), cache, bad

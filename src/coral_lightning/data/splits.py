@@ -24,9 +24,7 @@ def assign_splits(table: pd.DataFrame, settings: DatasetSettings) -> np.ndarray:
     if (sides == "").all():
         sides[:] = "train"
     elif settings.fold is not None:
-        raise UserError(
-            "dataset.fold makes its own split, but this dataset already has one. Use one of the two."
-        )
+        raise UserError("dataset.fold makes its own split, but this dataset already has one. Use one of the two.")
     elif not (sides == "train").any():
         raise UserError("The given split has no training images. Mark some as train.")
     if not settings.val_share:
@@ -52,9 +50,7 @@ def count_leaks(table: pd.DataFrame) -> dict[str, Any]:
     leaks = {}
     for side in ("val", "test"):
         held = table[table["split"] == side]
-        seen = table[
-            ((table["split"] == "train") | (table["given_split"] == "train")) & (table["split"] != side)
-        ]
+        seen = table[((table["split"] == "train") | (table["given_split"] == "train")) & (table["split"] != side)]
         leaks[side] = {
             "identical": int(held["digest"].isin(seen["digest"]).sum()),
             "same_group": int((held["group"].isin(seen["group"]) & (held["group"] != "")).sum()),
@@ -64,13 +60,9 @@ def count_leaks(table: pd.DataFrame) -> dict[str, Any]:
 
 def _check_shares(settings: DatasetSettings) -> None:
     if not (0 < settings.test_share < 1 and 0 <= settings.val_share < 1):
-        raise UserError(
-            "dataset.test_share and dataset.val_share are shares below 1; only val_share may be 0."
-        )
+        raise UserError("dataset.test_share and dataset.val_share are shares below 1; only val_share may be 0.")
     if settings.fold is not None and not (settings.folds >= 2 and 0 <= settings.fold < settings.folds):
-        raise UserError(
-            f"dataset.fold runs from 0 to dataset.folds - 1, with at least 2 folds ({settings.folds})."
-        )
+        raise UserError(f"dataset.fold runs from 0 to dataset.folds - 1, with at least 2 folds ({settings.folds}).")
 
 
 def _units(table: pd.DataFrame) -> np.ndarray:
@@ -79,9 +71,7 @@ def _units(table: pd.DataFrame) -> np.ndarray:
     grouped = (table["group"] != "").to_numpy()
     groups, distinct_groups = pd.factorize(table["group"][grouped])
     nodes = len(distinct_images) + len(distinct_groups)
-    links = coo_array(
-        (np.ones(len(groups)), (images[grouped], groups + len(distinct_images))), (nodes, nodes)
-    )
+    links = coo_array((np.ones(len(groups)), (images[grouped], groups + len(distinct_images))), (nodes, nodes))
     return connected_components(links, directed=False)[1][images]
 
 

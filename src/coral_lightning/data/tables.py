@@ -91,8 +91,6 @@ def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 def _regularity(sample: str, separator: str) -> float:
     """How many lines the separator cuts into the commonest number of cells."""
-    widths = Counter(
-        len(row) for _, row in _split(io.StringIO(sample, newline=""), separator) if len(row) > 1
-    )
+    widths = Counter(len(row) for _, row in _split(io.StringIO(sample, newline=""), separator) if len(row) > 1)
     # Titles and file names hold spaces, so a space must win clearly.
     return max(widths.values(), default=0) * (0.45 if separator == " " else 1)

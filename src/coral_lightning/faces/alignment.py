@@ -42,17 +42,11 @@ def align_folder(
     if target.exists() and any(target.iterdir()):
         raise UserError(f"{target} is not empty. Give output= a new folder, so that nothing is overwritten.")
 
-    findings = list(
-        _shown("Finding faces", len(names), parallel_map(partial(_find, source, detector), names))
-    )
+    findings = list(_shown("Finding faces", len(names), parallel_map(partial(_find, source, detector), names)))
     usable = [finding for finding in findings if finding.status == ALIGNED]
     if usable:
         distance = eye_distance or size[0] * float(np.mean([finding.eye_share for finding in usable]))
-        list(
-            _shown(
-                "Aligning", len(usable), parallel_map(partial(_write, source, target, size, distance), usable)
-            )
-        )
+        list(_shown("Aligning", len(usable), parallel_map(partial(_write, source, target, size, distance), usable)))
     write_csv(target / RECORD, ["path", "status"], (finding[:2] for finding in findings))
     return Counter(finding.status.partition(":")[0] for finding in findings)
 
@@ -79,6 +73,4 @@ def _write(source: Path, target: Path, size: tuple[int, int], eye_distance: floa
     assert finding.landmarks is not None
     face = nose_centred(finding.landmarks, eye_distance, size).warp(decode(source / finding.name).image, size)
     with replacing(target / finding.name) as file:
-        face.save(
-            file, Image.registered_extensions().get(Path(finding.name).suffix.lower(), "PNG"), quality=95
-        )
+        face.save(file, Image.registered_extensions().get(Path(finding.name).suffix.lower(), "PNG"), quality=95)

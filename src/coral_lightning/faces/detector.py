@@ -26,9 +26,7 @@ class FaceDetector:
 
     def __post_init__(self) -> None:
         require_extra("faces", "dlib")
-        self._file = Path(
-            self.landmarks or os.environ.get("CORAL_LANDMARKS") or _SYSTEM_LANDMARKS
-        ).expanduser()
+        self._file = Path(self.landmarks or os.environ.get("CORAL_LANDMARKS") or _SYSTEM_LANDMARKS).expanduser()
         if not self._file.is_file():
             raise UserError(
                 f"There is no landmark model at {self._file}. Install it (apt install libdlib-data), or unpack "

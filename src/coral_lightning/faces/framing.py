@@ -35,24 +35,17 @@ class FaceFramer:
         return [
             (
                 Similarity.fit(points[STABLE], target).warp(photo, (width, height)),
-                [
-                    round(edge)
-                    for edge in (points.real.min(), points.imag.min(), points.real.max(), points.imag.max())
-                ],
+                [round(edge) for edge in (points.real.min(), points.imag.min(), points.real.max(), points.imag.max())],
             )
             for points in self.detector.find(photo)
         ]
 
 
-def create_framer(
-    framings: Sequence[dict[str, Any] | None], like: str | None, landmarks: str | None
-) -> FaceFramer:
+def create_framer(framings: Sequence[dict[str, Any] | None], like: str | None, landmarks: str | None) -> FaceFramer:
     """From the framings of an ensemble's members, unless `like` names a folder of example images."""
     if like:
         folder, detector = Path(like).expanduser(), FaceDetector(landmarks)
-        return FaceFramer(
-            detector, measure_framing([folder / name for name in walk_images(folder)], detector)
-        )
+        return FaceFramer(detector, measure_framing([folder / name for name in walk_images(folder)], detector))
     known = [framing for framing in framings if framing]
     if len(known) < len(framings):
         raise UserError(
@@ -60,9 +53,7 @@ def create_framer(
             "Add faces_like=FOLDER, a folder with some of its training images."
         )
     if np.ptp([framing["points"] for framing in known], axis=0).max() > _SAME_FRAMING:
-        raise UserError(
-            "These models were trained on differently framed faces. Run them on whole photos one by one."
-        )
+        raise UserError("These models were trained on differently framed faces. Run them on whole photos one by one.")
     return FaceFramer(FaceDetector(landmarks), known[0])
 
 
@@ -70,9 +61,7 @@ def measure_framing(files: Sequence[Path], detector: FaceDetector, sample: int =
     chosen = files[:: max(1, len(files) // sample)]
     found = [face for face in parallel_map(partial(_single_face, detector), chosen) if face]
     if 2 * len(found) <= len(chosen):
-        raise UserError(
-            f"Only {len(found)} of {len(chosen)} example images show exactly one face. Give other images."
-        )
+        raise UserError(f"Only {len(found)} of {len(chosen)} example images show exactly one face. Give other images.")
     sizes, points = zip(*found, strict=True)
     return {
         "size": np.median(sizes, axis=0).round().astype(int).tolist(),

@@ -38,11 +38,7 @@ def evaluate(
     require_choice("split", split, ["auto", "all", *SIDES])
     card, is_own = predictor.models[0].card, dataset.name is None
     source = _own_test_split(card, dataset, split) if is_own else _chosen_split(read_source(dataset), split)
-    scale = (
-        card.scale
-        if card.scale.is_numeric or dataset.ranks is None
-        else _wider_words(card.scale, dataset.ranks)
-    )
+    scale = card.scale if card.scale.is_numeric or dataset.ranks is None else _wider_words(card.scale, dataset.ranks)
     values = label_values(source.table, scale, allow_other_numbers=True)
     scale = scale.including(values)
     table = source.table.assign(rank=scale.indices(values)).sort_values("path", ignore_index=True)
@@ -62,17 +58,9 @@ def evaluate(
     if is_own and (changed := int((~np.isin(digests[card.preprocessing], card.test_images.numpy())).sum())):
         notes.append(f"{changed:,} test images have changed since the model was trained.")
     if not len(card.training_images):
-        notes.append(
-            "This checkpoint does not record its training data: the baseline is these labels' median."
-        )
-    if (
-        dataset.name in FACE_SETS
-        and card.dataset["name"] in FACE_SETS
-        and dataset.name != card.dataset["name"]
-    ):
-        notes.append(
-            f"{dataset.name} frames faces differently from {card.dataset['name']}, which shifts ages."
-        )
+        notes.append("This checkpoint does not record its training data: the baseline is these labels' median.")
+    if dataset.name in FACE_SETS and card.dataset["name"] in FACE_SETS and dataset.name != card.dataset["name"]:
+        notes.append(f"{dataset.name} frames faces differently from {card.dataset['name']}, which shifts ages.")
 
     predictions, test = score_cached(predictor, usable, scale, pixels, level, by)
     predictions["trained_on"] = trained_on
@@ -114,9 +102,7 @@ def score_cached(
         "upper": upper,
         "deviation": (scale.values[judged.predicted] - scale.values[judged.true]).round(10),
     }
-    frame = pd.DataFrame(
-        predictions | {name: values for name, values in attributes.items() if name not in predictions}
-    )
+    frame = pd.DataFrame(predictions | {name: values for name, values in attributes.items() if name not in predictions})
     return frame, result | {"ranks": list(scale.ranks)}
 
 
@@ -153,9 +139,7 @@ def _chosen_split(source: Source, split: str) -> Source:
     table = source.table[source.table["split"] == split]
     if table.empty:
         raise UserError(f"This dataset marks no images as {split}. Use split=all.")
-    return Source(
-        source.root, table, notes=[*source.notes, f"Scored the {split} split; split=all scores every image."]
-    )
+    return Source(source.root, table, notes=[*source.notes, f"Scored the {split} split; split=all scores every image."])
 
 
 def _wider_words(scale: Scale, ranks: list[Any]) -> Scale:
@@ -177,7 +161,5 @@ def _attributes(table: pd.DataFrame, by: Sequence[str] | None) -> dict[str, np.n
             require_choice("by", name.casefold(), list(known))
         chosen = {name: known[name.casefold()] for name in by}
     # "Male" and "male" are one value, under the spelling that comes first.
-    merged = {
-        name: column.groupby(column.str.casefold()).transform("first") for name, column in chosen.items()
-    }
+    merged = {name: column.groupby(column.str.casefold()).transform("first") for name, column in chosen.items()}
     return {name: column.replace("", "unknown").to_numpy(object) for name, column in merged.items()}

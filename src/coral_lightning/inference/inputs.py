@@ -39,8 +39,7 @@ def expand(place: str | os.PathLike[str]) -> Iterator[str]:
         found = (
             match
             for match in matches
-            if has_image_extension(match)
-            and not any(map(is_clutter, set(Path(match).parts) - set(path.parts)))
+            if has_image_extension(match) and not any(map(is_clutter, set(Path(match).parts) - set(path.parts)))
         )
     first = next(found, None)
     if first is None:
@@ -73,9 +72,7 @@ def _load_chunk(
     loaded = []
     for position, source in sources:
         if not isinstance(source, str | os.PathLike | Image.Image | np.ndarray):
-            raise UserError(
-                f"Cannot predict on a {type(source).__name__}. Give paths, PIL images or NumPy arrays."
-            )
+            raise UserError(f"Cannot predict on a {type(source).__name__}. Give paths, PIL images or NumPy arrays.")
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"<image {position}>"
         try:
             if framer is None:

@@ -56,7 +56,7 @@ class Predictor:
         costs = [model.card.decoding_cost(decoding) for model in models]
         if len({None if cost is None else cost.numpy().tobytes() for cost in costs}) > 1:
             raise UserError("These models decode with different costs. Add decoding=head to combine them.")
-        self._cost = costs[0]
+        self.cost = costs[0]
         self.device = _choose_device(device)
         self._bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(self.device.type))
         largest = max(model.card.preprocessing.size for model in models)
@@ -84,9 +84,7 @@ class Predictor:
         if faces:
             names += ["face", "left", "top", "right", "bottom"]
         if probabilities:
-            names += [f"p_{rank}" for rank in self.scale.ranks] + [
-                f"p_above_{rank}" for rank in self.scale.ranks[:-1]
-            ]
+            names += [f"p_{rank}" for rank in self.scale.ranks] + [f"p_above_{rank}" for rank in self.scale.ranks[:-1]]
         return names
 
     def stream(
@@ -127,11 +125,9 @@ class Predictor:
                 if self.flip:
                     logits = (logits + model.network(pixels.flip(2))) / 2
             if not logits.isfinite().all():
-                raise UserError(
-                    "The model's outputs are not finite. Its weights are damaged; train it again."
-                )
-            members.append(read_logits(model.network.head, logits.cpu(), self._cost))
-        return combine(members, self._cost)
+                raise UserError("The model's outputs are not finite. Its weights are damaged; train it again.")
+            members.append(read_logits(model.network.head, logits.cpu(), self.cost))
+        return combine(members, self.cost)
 
     @cached_property
     def validation(self) -> tuple[Outputs, Tensor] | None:
@@ -141,33 +137,31 @@ class Predictor:
             return None
         # Models with other image sizes have other digests, but equal splits still give equal fingerprints.
         splits = {
-            (model.card.fingerprints["list of images"], model.card.fingerprints["split"])
-            for model in self.models
+            (model.card.fingerprints["list of images"], model.card.fingerprints["split"]) for model in self.models
         }
         if len(splits) > 1 or not all(torch.equal(part["ranks"], stored[0]["ranks"]) for part in stored):
             return None
         heads = [model.network.head for model in self.models]
-        members = [
-            read_logits(head, part["logits"], self._cost) for head, part in zip(heads, stored, strict=True)
-        ]
-        return combine(members, self._cost), stored[0]["ranks"]
+        members = [read_logits(head, part["logits"], self.cost) for head, part in zip(heads, stored, strict=True)]
+        return combine(members, self.cost), stored[0]["ranks"]
 
     def interval_problem(self, level: float) -> str | None:
         """Why there is no interval at this level, if there is none."""
         needed = images_needed(level)
         if self.validation is None:
-            reason = (
-                "the models share no validation split"
-                if len(self.models) > 1
-                else "the model was not validated"
-            )
+            reason = "the models share no validation split" if len(self.models) > 1 else "the model was not validated"
             return f"No intervals: {reason}."
         if len(self._scores) < needed:
-            return f"No {100 * level:g}% intervals: they need {needed} validation images; there are {len(self._scores)}."
+            return (
+                f"No {100 * level:g}% intervals: they need {needed} validation images; there are {len(self._scores)}."
+            )
         return None
 
+    def threshold(self, level: float) -> float | None:
+        return conformal_threshold(self._scores, level)
+
     def interval(self, outputs: Outputs, level: float) -> tuple[np.ndarray, np.ndarray] | None:
-        threshold = conformal_threshold(self._scores, level)
+        threshold = self.threshold(level)
         if threshold is None:
             return None
         lower, upper = interval(outputs.distribution, outputs.predicted, threshold)
@@ -180,9 +174,7 @@ class Predictor:
         outputs, true = self.validation
         return calibration_scores(outputs.distribution, outputs.predicted, true)
 
-    def _answer(
-        self, items: list[Loaded], level: float, probabilities: bool
-    ) -> list[tuple[Any, list[float]]]:
+    def _answer(self, items: list[Loaded], level: float, probabilities: bool) -> list[tuple[Any, list[float]]]:
         if not items:
             return []
         outputs = self.infer(
@@ -207,9 +199,7 @@ def load(
 ) -> Predictor:
     """Open a run directory or a checkpoint, or a list of them as an ensemble. Needs no network and no data."""
     paths = [model] if isinstance(model, str | os.PathLike) else model
-    return Predictor(
-        [load_model(Path(path).expanduser()) for path in paths], device, precision, flip, decoding
-    )
+    return Predictor([load_model(Path(path).expanduser()) for path in paths], device, precision, flip, decoding)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -34,8 +34,7 @@ class Judged:
         order = np.argsort(values, kind="stable")
         distinct, starts = np.unique(values[order], return_index=True)
         return {
-            value: self.basics(rows)
-            for value, rows in zip(distinct.tolist(), np.split(order, starts[1:]), strict=True)
+            value: self.basics(rows) for value, rows in zip(distinct.tolist(), np.split(order, starts[1:]), strict=True)
         }
 
 
@@ -55,9 +54,7 @@ def score(
 
     # Converted checkpoints do not know their training labels; these labels' own median is a harder baseline.
     counts = card.training_counts
-    median = (
-        widened[metrics.median_index(np.array(counts))] if counts else metrics.median_index(np.bincount(true))
-    )
+    median = widened[metrics.median_index(np.array(counts))] if counts else metrics.median_index(np.bincount(true))
     constant = np.full_like(true, median)
     baseline = metrics.error_metrics(scale, true, constant)
     by_rank = [{"rank": scale.ranks[index], **scores} for index, scores in judged.broken_down(true).items()]
@@ -103,11 +100,7 @@ def _signs_of_a_useless_model(judged: Judged, constant: np.ndarray) -> list[str]
     if gains.mean() <= 0:
         signs.append(f"The model is no better than {baseline}. Check the labels, or add images or epochs.")
     elif gains.mean() <= 2 * gains.std() / math.sqrt(len(gains)):
-        signs.append(
-            f"The model may be no better than {baseline}: on {len(gains)} images its gain is within noise."
-        )
+        signs.append(f"The model may be no better than {baseline}: on {len(gains)} images its gain is within noise.")
     if len(set(predicted.tolist())) == 1 < len(set(true.tolist())):
-        signs.append(
-            f"The model predicts only one rank, {judged.scale.ranks[predicted[0]]}, for every image."
-        )
+        signs.append(f"The model predicts only one rank, {judged.scale.ranks[predicted[0]]}, for every image.")
     return signs

@@ -55,9 +55,7 @@ def _from_timm(name: str, image_size: int, pretrained: bool | str, zero_init_res
     except RuntimeError:
         defaults = None
     if defaults is None:
-        raise UserError(
-            f"timm has no model {name!r}. timm.list_pretrained() gives the values of backbone.name."
-        )
+        raise UserError(f"timm has no model {name!r}. timm.list_pretrained() gives the values of backbone.name.")
 
     options: dict[str, Any] = {}
     if defaults.fixed_input_size:

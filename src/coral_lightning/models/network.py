@@ -31,9 +31,7 @@ class OrdinalNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.architecture = architecture
-        backbone = create_backbone(
-            architecture.backbone, architecture.image_size, pretrained, zero_init_residual
-        )
+        backbone = create_backbone(architecture.backbone, architecture.image_size, pretrained, zero_init_residual)
         self.backbone = backbone.module
         self.head = _create_head(architecture, backbone.width)
         mean, std = (backbone.mean, backbone.std) if architecture.normalize else ((0.0,) * 3, (1.0,) * 3)

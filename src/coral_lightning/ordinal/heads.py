@@ -39,9 +39,7 @@ class OrdinalHead(nn.Module, ABC):
         """Set the biases from the number of training images of each rank."""
         counts = torch.as_tensor(counts, dtype=torch.float64)
         if counts.shape != (self.num_ranks,):
-            raise ValueError(
-                f"Expected one count for each of {self.num_ranks} ranks, got {tuple(counts.shape)}."
-            )
+            raise ValueError(f"Expected one count for each of {self.num_ranks} ranks, got {tuple(counts.shape)}.")
         self._start(counts + _PSEUDO_COUNT)
 
     @abstractmethod

@@ -51,9 +51,7 @@ def inconsistency_metrics(counts: np.ndarray, is_right: np.ndarray) -> dict[str,
     }
 
 
-def interval_metrics(
-    scale: Scale, true: np.ndarray, lower: np.ndarray, upper: np.ndarray
-) -> dict[str, float]:
+def interval_metrics(scale: Scale, true: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> dict[str, float]:
     return {
         "coverage": float(((lower <= true) & (true <= upper)).mean()),
         "mean_width": float((scale.values[upper] - scale.values[lower]).mean()),

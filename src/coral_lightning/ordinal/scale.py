@@ -24,9 +24,7 @@ class Scale:
 
     def __post_init__(self) -> None:
         if len(self.ranks) < 2:
-            raise UserError(
-                f"An ordered scale needs at least two ranks, but there is only {list(self.ranks)}."
-            )
+            raise UserError(f"An ordered scale needs at least two ranks, but there is only {list(self.ranks)}.")
         if len(self.ranks) > MAX_RANKS:
             raise UserError(
                 f"The labels take {len(self.ranks):,} distinct values; the limit is {MAX_RANKS:,} ranks. "

@@ -82,17 +82,14 @@ def confusion_chart(counts: np.ndarray, ranks: Sequence[Any]) -> Chart:
         if len(ranks) <= _MOST_TICKS:
             for true, predicted in np.argwhere(counts):
                 colour = "white" if shares[true, predicted] > 0.6 * shares.max() else "black"
-                axes.text(
-                    predicted, true, str(counts[true, predicted]), ha="center", va="center", color=colour
-                )
+                axes.text(predicted, true, str(counts[true, predicted]), ha="center", va="center", color=colour)
     return chart
 
 
 def _ticks(ranks: Sequence[Any]) -> tuple[list[int], list[str]]:
     places = list(range(0, len(ranks), -(-len(ranks) // _MOST_TICKS)))
     return places, [
-        f"{ranks[place]:.4g}" if isinstance(ranks[place], float) else str(ranks[place])[:14]
-        for place in places
+        f"{ranks[place]:.4g}" if isinstance(ranks[place], float) else str(ranks[place])[:14] for place in places
     ]
 
 

@@ -55,9 +55,7 @@ def _learning_charts(metrics: dict[str, Any]) -> list[Chart]:
     if "training" not in metrics:
         return []
     history = metrics["training"]["history"]
-    epochs, losses, errors = (
-        [record[key] for record in history] for key in ("epoch", "train_loss", "val_mae")
-    )
+    epochs, losses, errors = ([record[key] for record in history] for key in ("epoch", "train_loss", "val_mae"))
     charts = [line_chart("Training loss", "epoch", "loss", {"loss": (epochs, losses)})]
     if metrics["val"]["n"]:
         baseline = ("baseline", metrics["val"]["baseline_mae"])
@@ -86,9 +84,7 @@ def _error_charts(test: dict[str, Any], predictions: pd.DataFrame) -> list[Chart
     ]
     if test["coverage"] is not None:
         coverage, level = {"covered": by_rank("coverage")}, ("promised overall", test["level"])
-        charts.append(
-            line_chart("Interval coverage by rank", "true rank", "share of images", coverage, level, ranks)
-        )
+        charts.append(line_chart("Interval coverage by rank", "true rank", "share of images", coverage, level, ranks))
     return charts
 
 

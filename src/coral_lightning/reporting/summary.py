@@ -42,9 +42,7 @@ def data_remarks(data: dict[str, Any]) -> list[str]:
                     f"{wording} a training image."
                 )
     if skipped := [f"{path}: {reason}" for path, reason in data["skipped"].items()]:
-        remarks.append(
-            f"Left out {len(skipped):,} bad images (all are in metrics.json):\n{listing(skipped, most=10)}"
-        )
+        remarks.append(f"Left out {len(skipped):,} bad images (all are in metrics.json):\n{listing(skipped, most=10)}")
     return remarks + data["notes"]
 
 
@@ -54,11 +52,7 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
         "validated_on": "were used to choose the epoch and calibrate the intervals",
         "outside_range": "have labels outside the model's range, and count at their true error",
     }
-    found = [
-        f"{test[key]:,} of {test['n']:,} images {wording}."
-        for key, wording in counted.items()
-        if test.get(key)
-    ]
+    found = [f"{test[key]:,} of {test['n']:,} images {wording}." for key, wording in counted.items() if test.get(key)]
     return test["warnings"] + found
 
 

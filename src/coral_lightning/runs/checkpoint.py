@@ -130,7 +130,5 @@ def load_model(path: Path) -> Model:
         network = OrdinalNetwork(card.architecture)
         network.load_state_dict(content["weights"])
     except (KeyError, TypeError, RuntimeError) as error:
-        raise UserError(
-            f"{path} is incomplete, or its weights do not fit the installed timm: {error}"
-        ) from error
+        raise UserError(f"{path} is incomplete, or its weights do not fit the installed timm: {error}") from error
     return Model(card, network.eval())

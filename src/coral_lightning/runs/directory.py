@@ -51,9 +51,7 @@ class RunDirectory:
         try:
             lock.acquire()
         except Timeout as error:
-            raise UserError(
-                f"Another run is using {self.path}. Wait for it, or choose another directory."
-            ) from error
+            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another directory.") from error
         try:
             remove_partials(self.path)
             yield

@@ -24,9 +24,7 @@ class _Autocast(nn.Module):
         self.network, self.dtype = network, dtype
 
     def forward(self, pixels: Tensor) -> Tensor:
-        with torch.autocast(
-            pixels.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False
-        ):
+        with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False):
             return self.network(pixels)
 
 
@@ -75,6 +73,4 @@ def _gradient(module: nn.Module, sample: Tensor) -> Tensor:
     torch.manual_seed(0)
     module.zero_grad()
     module(sample).sum().backward()
-    return torch.cat(
-        [parameter.grad.flatten() for parameter in module.parameters() if parameter.grad is not None]
-    )
+    return torch.cat([parameter.grad.flatten() for parameter in module.parameters() if parameter.grad is not None])

@@ -54,9 +54,7 @@ class EpochEnd(Checkpoint):
 class StepProgress(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         title = f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
-        self.bar = progress_bar(
-            title, int(trainer.num_training_batches), "step", disable=not trainer.is_global_zero
-        )
+        self.bar = progress_bar(title, int(trainer.num_training_batches), "step", disable=not trainer.is_global_zero)
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.bar.update()

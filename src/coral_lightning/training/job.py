@@ -41,17 +41,13 @@ def run_job(settings: TrainSettings, run: RunDirectory) -> None:
         model, settings, plan, *(torch.tensor(validation[name].to_numpy()) for name in ("rank", "digest"))
     )
     augmentation = settings.dataset.augment if settings.augment else AugmentSettings()
-    datamodule = OrdinalDataModule(
-        data, plan.batch_size, augmentation, settings.seed, settings.fill_last_batch
-    )
+    datamodule = OrdinalDataModule(data, plan.batch_size, augmentation, settings.seed, settings.fill_last_batch)
 
     summary = data.summary()
     if trainer.is_global_zero:
         run.write_splits(data.table.assign(label=data.scale.labels(data.table["rank"].to_numpy())))
         say("\n".join([f"Scale: {data.scale}", *data_remarks(summary)]))
-        say(
-            f"Training {settings.backbone.name} + {settings.head.name} on {hardware}, batch {plan.batch_size}"
-        )
+        say(f"Training {settings.backbone.name} + {settings.head.name} on {hardware}, batch {plan.batch_size}")
     trainer.fit(module, datamodule, ckpt_path=run.last if is_resumed else None, weights_only=True)
     device, is_first_rank = trainer.strategy.root_device, trainer.is_global_zero
     if torch.distributed.is_initialized():
@@ -62,9 +58,7 @@ def run_job(settings: TrainSettings, run: RunDirectory) -> None:
 
     # One process scores the saved file just as predict would, so each test image counts exactly once.
     predictor = Predictor([load_model(run.best)], device=str(device))
-    predictions, test = score_cached(
-        predictor, data.side("test"), data.scale, {data.preprocessing: data.pixels}
-    )
+    predictions, test = score_cached(predictor, data.side("test"), data.scale, {data.preprocessing: data.pixels})
     training = asdict(plan) | {
         "best_epoch": predictor.models[0].card.history[-1]["epoch"],
         "hardware": str(hardware),
@@ -72,9 +66,7 @@ def run_job(settings: TrainSettings, run: RunDirectory) -> None:
         "history": module.card.history,
     }
     metrics = {"test": test, "val": score_validation(predictor), "data": summary, "training": training}
-    publish(
-        run, predictor, predictions, metrics, settings.command, data.root if settings.embed_images else None
-    )
+    publish(run, predictor, predictions, metrics, settings.command, data.root if settings.embed_images else None)
 
 
 def _refuse_changed_data(run: RunDirectory, data: PreparedData) -> None:

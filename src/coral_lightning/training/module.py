@@ -27,16 +27,12 @@ class OrdinalModule(LightningModule):
     task_weights: Tensor
     class_weights: Tensor
 
-    def __init__(
-        self, model: Model, settings: TrainSettings, plan: Plan, val_ranks: Tensor, val_images: Tensor
-    ):
+    def __init__(self, model: Model, settings: TrainSettings, plan: Plan, val_ranks: Tensor, val_images: Tensor):
         super().__init__()
         self.card: ModelCard = model.card
         self.settings, self.plan = settings, plan
         self.network = model.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.averaged = (
-            copy.deepcopy(self.network).requires_grad_(False) if settings.optimizer.average else None
-        )
+        self.averaged = copy.deepcopy(self.network).requires_grad_(False) if settings.optimizer.average else None
         task_weights, class_weights = loss_weights(settings, torch.tensor(self.card.training_counts))
         self.register_buffer("task_weights", task_weights)
         self.register_buffer("class_weights", class_weights)
@@ -109,9 +105,7 @@ class OrdinalModule(LightningModule):
         self._val_batches.append((self.shipped(pixels), positions))
 
     def on_validation_epoch_end(self) -> None:
-        logits, positions = (
-            self._from_all_ranks(torch.cat(part)) for part in zip(*self._val_batches, strict=True)
-        )
+        logits, positions = (self._from_all_ranks(torch.cat(part)) for part in zip(*self._val_batches, strict=True))
         self._val_batches.clear()
         self._require_finite(logits)
         distinct, place = positions.unique(return_inverse=True)  # drops the padding's repeats

@@ -47,9 +47,7 @@ def new_model(settings: TrainSettings, data: PreparedData, is_resumed: bool) -> 
     )
     card.decoding_cost()  # refuses an unknown rule before training, not after
     torch.manual_seed(settings.seed)
-    network = OrdinalNetwork(
-        architecture, not is_resumed and backbone.pretrained, backbone.zero_init_residual
-    )
+    network = OrdinalNetwork(architecture, not is_resumed and backbone.pretrained, backbone.zero_init_residual)
     network.check_image_size()
     if head.start_from_labels:
         network.head.start_from(data.training_counts().tolist())
@@ -61,9 +59,7 @@ def _cost_matrix(name: str, data: PreparedData) -> np.ndarray:
         return named_cost(name, data.scale)
     cost = read_cost_matrix(Path(name), data.scale)
     if rows := data.scale.labels(rows_not_v_shaped(cost)):
-        data.notes.append(
-            f"The cost matrix is not V-shaped in the rows {rows}: a farther miss costs less there."
-        )
+        data.notes.append(f"The cost matrix is not V-shaped in the rows {rows}: a farther miss costs less there.")
     return cost
 
 

@@ -13,9 +13,7 @@ from coral_lightning.settings import OptimizerSettings
 def check_optimizer(settings: OptimizerSettings) -> None:
     require_choice("optimizer.schedule", settings.schedule, ["linear", "constant"])
     if not (0 <= settings.warmup < 1 and 0 <= (settings.average or 0) < 1 and settings.weight_decay >= 0):
-        raise UserError(
-            "optimizer.warmup and .average lie between 0 and 1, and .weight_decay is not negative."
-        )
+        raise UserError("optimizer.warmup and .average lie between 0 and 1, and .weight_decay is not negative.")
 
 
 def create_optimizer(

@@ -66,9 +66,7 @@ def loss_weights(settings: TrainSettings, counts: Tensor) -> tuple[Tensor, Tenso
             "paper",
             lambda: importance_weights(counts),
         ),
-        _weights(
-            "class_weights", settings.class_weights, len(counts), "balanced", lambda: balanced_weights(counts)
-        ),
+        _weights("class_weights", settings.class_weights, len(counts), "balanced", lambda: balanced_weights(counts)),
     )
 
 
@@ -76,8 +74,6 @@ def _weights(key: str, value: Any, length: int, formula_name: str, formula: Call
     if not isinstance(value, list):
         require_choice(key, value, ["uniform", formula_name, "[a list of numbers]"])
         return formula().float() if value == formula_name else torch.ones(length)
-    if len(value) != length or not all(
-        isinstance(item, int | float) and 0 < item < math.inf for item in value
-    ):
+    if len(value) != length or not all(isinstance(item, int | float) and 0 < item < math.inf for item in value):
         raise UserError(f"On this scale {key} must be {length} positive numbers, but it is {value}.")
     return torch.tensor(value, dtype=torch.float32)

@@ -56,9 +56,7 @@ def choose_hardware(options: dict[str, Any]) -> Hardware:
         )
     precision = str(options["precision"])
     automatic = "bf16-mixed" if has_fast_bf16(accelerator) else "32-true"
-    precision = {"auto": automatic, "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}.get(
-        precision, precision
-    )
+    precision = {"auto": automatic, "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}.get(precision, precision)
     # The "true" half precisions would round the head and its thresholds too.
     require_choice("trainer.precision", precision, ["auto", "32-true", "bf16-mixed", "16-mixed"])
     return Hardware(accelerator, devices, nodes, precision)
@@ -76,9 +74,7 @@ def create_trainer(
         plugins.append(LightningEnvironment())  # no launcher has started the other ranks, so Lightning must
     if options["strategy"] == "auto" and hardware.world_size > 1:
         options["strategy"] = "ddp"
-    require_choice(
-        "trainer.strategy", options["strategy"], ["auto", "ddp", "ddp_find_unused_parameters_true"]
-    )
+    require_choice("trainer.strategy", options["strategy"], ["auto", "ddp", "ddp_find_unused_parameters_true"])
     if not options.get("deterministic"):
         options.setdefault("benchmark", plan.images_per_device >= _IMAGES_TO_REPAY_CUDNN_SEARCH)
     if not validates:

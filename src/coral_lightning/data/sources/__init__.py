@@ -21,9 +21,7 @@ READERS: dict[str, Callable[[DatasetSettings], Source]] = {
 def read_source(settings: DatasetSettings) -> Source:
     require_choice("dataset.name", settings.name, list(READERS))
     if settings.splits and settings.name not in FACE_SETS:
-        raise UserError(
-            "dataset.splits is for the paper's face sets. Use split folders or a split column here."
-        )
+        raise UserError("dataset.splits is for the paper's face sets. Use split folders or a split column here.")
     if settings.file and settings.name != "table":
         raise UserError(f"dataset={settings.name} reads no dataset.file. Use dataset=table.")
     return READERS[str(settings.name)](settings)

@@ -118,9 +118,7 @@ def _read_split_files(
                 raise UserError(f"{file}, row {number}, is not a {face_set.title} image and age: {name!r}.")
             copies = on_disk.get(listed["name"], [name])
             if len(copies) > 1:
-                raise UserError(
-                    f"{name} exists more than once. Set dataset.root to one copy:\n{listing(copies)}"
-                )
+                raise UserError(f"{name} exists more than once. Set dataset.root to one copy:\n{listing(copies)}")
             paths.append(copies[0])
             matches.append(listed)
             labels.append(f"{age + face_set.paper_ages.start:g}")
@@ -151,9 +149,7 @@ def _listed(file: Path, face_set: FaceSet) -> Iterator[tuple[int, str, float | N
     headers = ([cell.lower() for cell in cells] for _, cells in rows)
     header = next((cells for cells in headers if "age" in cells), [])
     if not header or (face_set.path_column and face_set.path_column not in header):
-        raise UserError(
-            f"{file} lacks the columns of the paper's {face_set.title} lists. Check dataset.splits."
-        )
+        raise UserError(f"{file} lacks the columns of the paper's {face_set.title} lists. Check dataset.splits.")
     name_column = face_set.path_column or header[0]
     for number, cells in rows:
         row = dict(zip(header, cells, strict=False))

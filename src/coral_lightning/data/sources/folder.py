@@ -13,9 +13,7 @@ from coral_lightning.settings import DatasetSettings
 def read_folder(settings: DatasetSettings) -> Source:
     root = Path(str(settings.root))
     if not root.is_dir():
-        raise UserError(
-            f"There is no folder {root}. Set dataset.root to the folder that holds one folder per label."
-        )
+        raise UserError(f"There is no folder {root}. Set dataset.root to the folder that holds one folder per label.")
     paths = list(walk_images(root))
     if not paths:
         raise UserError(f"There are no images under {root}. Check dataset.root.")
@@ -23,9 +21,7 @@ def read_folder(settings: DatasetSettings) -> Source:
     others = sorted(top for top in tops if top.strip().lower() not in SPLIT_NAMES)
     is_split = len(others) < len(tops)
     if is_split and others:
-        raise UserError(
-            f"{root} mixes split folders with other folders. Move these in or out:\n{listing(others)}"
-        )
+        raise UserError(f"{root} mixes split folders with other folders. Move these in or out:\n{listing(others)}")
     depth = int(is_split)
     if loose := [path for path in paths if path.count("/") <= depth]:
         raise UserError(

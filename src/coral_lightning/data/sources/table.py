@@ -27,9 +27,7 @@ def read_table(settings: DatasetSettings) -> Source:
     rows = read_rows(file, settings.sheet)
     top = list(islice(rows, _HEADER_WITHIN))
     if not root.is_dir():
-        raise UserError(
-            f"There is no folder {root}. Set dataset.root to the folder that the paths start from."
-        )
+        raise UserError(f"There is no folder {root}. Set dataset.root to the folder that the paths start from.")
     matcher = PathMatcher(root)
     wanted = {role: getattr(settings, f"{role}_column") for role in ("path", "label", *_OPTIONAL)}
 
@@ -78,9 +76,7 @@ def _find_header(file: Path, top: list[Row], wanted: dict, matcher: PathMatcher)
         if has_image_extension(cells[path]) or is_numbered or matcher.matches(matcher.tidy(cells[path])):
             above = top[place - 1][1] if place else []
             return (above if len(above) > max(path, label) and above[path] and above[label] else []), place
-    raise UserError(
-        f"No row of {file} has an image in column {path} and a label in column {label}, counting from 0."
-    )
+    raise UserError(f"No row of {file} has an image in column {path} and a label in column {label}, counting from 0.")
 
 
 def _column_places(file: Path, header: list[str], width: int, wanted: dict) -> dict[str, int]:
@@ -93,9 +89,7 @@ def _column_places(file: Path, header: list[str], width: int, wanted: dict) -> d
                 raise UserError(f"dataset.{role}_column={column}, but {file} has columns 0 to {width - 1}.")
             places[role] = column
         elif column is not None and keys.count(key) > 1:
-            raise UserError(
-                f"{file} has several columns named {key!r}. Give dataset.{role}_column as a number."
-            )
+            raise UserError(f"{file} has several columns named {key!r}. Give dataset.{role}_column as a number.")
         elif column is not None and key in keys:
             places[role] = keys.index(key)
     if "path" not in places or "label" not in places or places["path"] == places["label"]:
@@ -103,9 +97,7 @@ def _column_places(file: Path, header: list[str], width: int, wanted: dict) -> d
     return places
 
 
-def _collect(
-    file: Path, rows: Iterator[Row], header: list[str], width: int, places: dict[str, int]
-) -> pd.DataFrame:
+def _collect(file: Path, rows: Iterator[Row], header: list[str], width: int, places: dict[str, int]) -> pd.DataFrame:
     width = max(width, max(places.values()) + 1)
     columns = dict(places)
     for place, name in enumerate(header):
@@ -135,9 +127,7 @@ def _match_paths(file: Path, table: pd.DataFrame, matcher: PathMatcher) -> list[
         path = matcher.tidy(written)
         matches = matcher.matches(path) or [path]
         if len(matches) > 1:
-            raise UserError(
-                f"{file}, row {number}: {written} could be any of {matches}. Write the full name."
-            )
+            raise UserError(f"{file}, row {number}: {written} could be any of {matches}. Write the full name.")
         paths.append(matches[0])
     return paths
 
@@ -150,9 +140,7 @@ def _group_key(text: str) -> str:
 def _read_splits(file: Path, table: pd.DataFrame) -> pd.Series:
     sides = table["split"].str.lower().map(SPLIT_NAMES)
     if len(unknown := table[sides.isna()]):
-        cells = [
-            f"row {number}: {text!r}" for number, text in zip(unknown["row"], unknown["split"], strict=True)
-        ]
+        cells = [f"row {number}: {text!r}" for number, text in zip(unknown["row"], unknown["split"], strict=True)]
         raise UserError(f"In {file}, a split must be train, val or test:\n{listing(cells, most=20)}")
     return sides
 

@@ -1,0 +1,14 @@
+defaults:
+  - convert_schema
+  - quiet
+  - _self_
+  - dataset: null
+
+hydra:
+  help:
+    template: |
+      Turn a best_model.pt of the CORAL paper's authors into a checkpoint for predict, evaluate and export.
+
+        coral-lightning convert input=best_model.pt dataset=morph2 output=morph2.ckpt
+
+      dataset  what it was trained on: morph2, afad, cacd or utkface

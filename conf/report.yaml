@@ -1,0 +1,14 @@
+defaults:
+  - report_schema
+  - quiet
+  - _self_
+
+hydra:
+  help:
+    template: |
+      Compare every run under a folder: report.html, summary.csv and summary.md.
+
+        coral-lightning report runs=outputs/sweep
+        coral-lightning report runs=outputs output=comparison
+
+      output  where the files go (RUNS/report)

@@ -1,0 +1,38 @@
+"""Turn a checkpoint of the CORAL paper's authors into one of ours."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from omegaconf import MISSING, DictConfig
+
+from coral_lightning.cli.entry import output_file, run_command, typed
+from coral_lightning.errors import UserError
+from coral_lightning.settings import DatasetSettings
+
+
+@dataclass
+class ConvertOptions:
+    input: str = MISSING
+    output: str = MISSING
+    dataset: DatasetSettings = field(default_factory=DatasetSettings)
+
+
+def convert(config: DictConfig) -> None:
+    options: ConvertOptions = typed(config)
+    output = output_file(options.output, ".ckpt")
+    if output.exists():
+        raise UserError(f"{output} already exists. Choose another output.")
+    from coral_lightning.runs.authors import from_authors
+    from coral_lightning.runs.checkpoint import pack, write_checkpoint
+
+    model = from_authors(Path(options.input).expanduser(), options.dataset)
+    write_checkpoint(pack(model), output)
+    print(f"Wrote {output}: a {model.card.architecture.head} head for the ages {model.card.scale}.")
+
+
+def main() -> None:
+    run_command("convert", ConvertOptions, convert)
+
+
+if __name__ == "__main__":
+    main()
