@@ -34,7 +34,7 @@ def evaluate(config: DictConfig) -> None:
     predictor = options.load()
     by = [options.by] if isinstance(options.by, str | int) else options.by
     root, predictions, metrics = evaluation.evaluate(
-        predictor, options.dataset, options.split, options.level, by and list(map(str, by))
+        predictor, options.dataset, options.split, options.level, None if by is None else list(map(str, by))
     )
     publish(
         output,

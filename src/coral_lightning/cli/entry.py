@@ -35,10 +35,10 @@ def run_command(name: str, schema: type, task: Callable[[DictConfig], Any]) -> N
     except BrokenPipeError:  # as in `predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
-    except (UserError, OSError) as error:
-        sys.exit(f"Error: {explain(error)}")
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(f"Error: {_explain_config(error, name, schema)}")
+    except (UserError, OSError) as error:
+        sys.exit(f"Error: {explain(error)}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
@@ -77,6 +77,8 @@ def _explain_config(error: Exception, command: str, schema: type) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
         return f"{group}={choice} is not known. Choose one of: {', '.join(error.options)}."
+    if str(error).startswith("Ambiguous value"):  # Hydra's own advice on commas is good
+        return str(error)
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         keys = {*_keys(OmegaConf.to_container(OmegaConf.structured(schema)))}
         keys |= {*_keys(OmegaConf.to_container(OmegaConf.load(CONF / f"{command}.yaml")))}

@@ -23,6 +23,7 @@ class _Decoder(nn.Module):
     """Logits to the file's outputs. Word labels come out as their steps on the scale."""
 
     values: Tensor
+    cost: Tensor | None
 
     def __init__(self, predictor: Predictor, level: float) -> None:
         super().__init__()
@@ -33,7 +34,7 @@ class _Decoder(nn.Module):
         self.names = ["prediction", "rank", "probabilities"] + ["lower", "upper"] * (self.threshold is not None)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        rank, distribution, _ = read_logits(self.network.head, self.network(pixels), self.cost)  # type: ignore[arg-type]
+        rank, distribution, _ = read_logits(self.network.head, self.network(pixels), self.cost)
         bounds = () if self.threshold is None else interval(distribution, rank, self.threshold)
         return self.values[rank], rank, distribution, *(self.values[bound] for bound in bounds)
 

@@ -31,7 +31,7 @@ class OrdinalModule(LightningModule):
         super().__init__()
         self.card: ModelCard = model.card
         self.settings, self.plan = settings, plan
-        self.network = model.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = model.network.to(memory_format=torch.channels_last)
         self.averaged = copy.deepcopy(self.network).requires_grad_(False) if settings.optimizer.average else None
         task_weights, class_weights = loss_weights(settings, torch.tensor(self.card.training_counts))
         self.register_buffer("task_weights", task_weights)

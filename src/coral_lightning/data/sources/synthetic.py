@@ -9,17 +9,24 @@ from PIL import Image
 from coral_lightning.data.cache import cache_root
 from coral_lightning.data.sources.folder import read_folder
 from coral_lightning.data.sources.source import Source
+from coral_lightning.errors import UserError
 from coral_lightning.files import replacing
 from coral_lightning.settings import DatasetSettings
 
 GRADES = 10
 _SIDE = 64
+_MARKER = ".synthetic"
 
 
 def read_synthetic(settings: DatasetSettings) -> Source:
     """Draw the images once, as real files, so that they take the same path as a user's."""
     root = Path(settings.root) if settings.root else cache_root() / f"synthetic-{settings.count}"
+    if any(root.glob("[!.]*")) and not (root / _MARKER).exists():
+        raise UserError(
+            f"dataset=synthetic would draw images into {root}, which is in use. Did you mean dataset=folder?"
+        )
     root.mkdir(parents=True, exist_ok=True)
+    (root / _MARKER).touch()
     with FileLock(root / ".lock"):
         for number in range(settings.count):
             grade = 1 + number % GRADES

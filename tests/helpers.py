@@ -1,0 +1,67 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from coral_lightning.data.sources.synthetic import draw
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real data in ../shared/data")
+
+
+class Outcome(NamedTuple):
+    error: str
+    out: str
+    err: str
+
+
+def command(name, *arguments):
+    return [sys.executable, "-m", f"coral_lightning.{name}", *map(str, arguments)]
+
+
+def run_process(name, *arguments, **options):
+    return subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=600, **options)
+
+
+def metrics_of(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def config_of(run):
+    return yaml.safe_load((run / "config.yaml").read_text())
+
+
+def rows_of(file):
+    with file.open(encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def synthetic_root(run):
+    from coral_lightning import load
+
+    return Path(load(run).models[0].card.dataset["root"])
+
+
+def noise_image(file, seed, size=(24, 24)):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file, Image.registered_extensions()[file.suffix.lower()])
+    return file
+
+
+def graded_folder(root, labels, per_label=12, seed=0):
+    """Discs that grow along `labels`, one folder each."""
+    random = np.random.default_rng(seed)
+    for step, label in enumerate(labels):
+        (root / str(label)).mkdir(parents=True, exist_ok=True)
+        for number in range(per_label):
+            draw(1 + 9 * step / max(1, len(labels) - 1), random).save(root / str(label) / f"{step}_{number}.png")
+    return root

@@ -1,0 +1,110 @@
+import pathlib
+import resource
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from helpers import ROOT, noise_image
+from PIL import Image
+from torchvision.transforms import functional
+
+from coral_lightning import UserError, load
+from coral_lightning.runs.checkpoint import write_checkpoint
+
+VERSION_1 = ROOT / "tests/fixtures/run_v1"
+
+
+def test_a_version_1_run_still_opens(cli):
+    """Never regenerate this fixture. A new format gets a new one, and a migration."""
+    squares = [
+        np.pad(np.full((side, side), 220, np.uint8), (64 - side) // 2, constant_values=60) for side in (10, 24, 44)
+    ]
+    table = load(VERSION_1).predict(squares, probabilities=True)
+    assert table[["prediction", "lower", "upper"]].to_numpy().tolist() == EXPECTED_V1
+    assert table["p_above_5"].tolist() == pytest.approx(EXPECTED_P1, abs=1e-3)
+    assert "synthetic, tiny, coral" in cli("report", f"runs={VERSION_1}", "output=comparison").out
+
+
+def test_a_version_1_run_still_resumes(cli, tmp_path):
+    run = shutil.copytree(VERSION_1, tmp_path / "run")
+    (run / "metrics.json").unlink()
+    assert not cli("train", f"resume={run}").error and (run / "metrics.json").exists()
+
+
+class Payload:
+    def __reduce__(self):
+        return pathlib.Path.touch, (pathlib.Path("ran"),)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content | {"format_version": 2}, "Upgrade"),
+        (lambda content: content["weights"], "not a coral_lightning checkpoint"),
+        (lambda content: content | {"extra": Payload()}, "plain weights"),
+        (lambda content: content | {"weights": {}}, "incomplete"),
+        (lambda content: content["card"]["architecture"].update(head="os.system") or content, "not known"),
+        (lambda content: content["card"]["architecture"].update(backbone="hf-hub:a/resnet18") or content, "no model"),
+    ],
+)
+def test_foreign_files_are_refused(trained, tmp_path, monkeypatch, change, message):
+    monkeypatch.chdir(tmp_path)
+    torch.save(change(torch.load(trained / "best.ckpt", weights_only=True)), "changed.ckpt")
+    with pytest.raises(UserError, match=message):
+        load("changed.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-500], lambda b: b[:300_000] + b"1234" + b[300_004:]])
+def test_damaged_files_are_refused(trained, tmp_path, damage):
+    (tmp_path / "m.ckpt").write_bytes(damage((trained / "best.ckpt").read_bytes()))
+    with pytest.raises(UserError, match="truncated, damaged"):
+        load(tmp_path / "m.ckpt")
+
+
+def test_a_full_disk_leaves_the_previous_file_whole(tmp_path):
+    file = tmp_path / "best.ckpt"
+    file.write_bytes(b"previous")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with pytest.raises(UserError, match="Cannot write"):
+            write_checkpoint({"weights": torch.zeros(1_000_000)}, file)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == b"previous"
+
+
+def test_a_folder_that_cannot_be_written_is_a_clear_error(cli, trained, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # unlike permissions, this also stops root
+    assert "Cannot write" in cli("evaluate", f"model={trained}", "output=file/scores").error
+    monkeypatch.setenv("CORAL_CACHE_DIR", str(tmp_path / "file"))
+    assert "CORAL_CACHE_DIR" in cli("train", "experiment=smoke", "dataset.root=images", "dataset.count=20").error
+
+
+@pytest.mark.filterwarnings("ignore:No intervals")
+@pytest.mark.parametrize(("head", "outputs"), [("coral", 1), ("or_cnn", 108), ("cross_entropy", 55)])
+def test_the_authors_checkpoints(cli, tmp_path, head, outputs):
+    torch.manual_seed(0)
+    theirs = torchvision.models.resnet34(zero_init_residual=True).eval()
+    theirs.fc = torch.nn.Linear(512, outputs, bias=head != "coral")
+    biases = {"linear_1_bias": torch.linspace(3, -3, 54)} if head == "coral" else {}
+    torch.save(theirs.state_dict() | biases, "best_model.pt", _use_new_zipfile_serialization=False)
+    assert "do not fit afad" in cli("convert", "input=best_model.pt", "dataset=afad", "output=m.ckpt").error
+    assert head in cli("convert", "input=best_model.pt", "dataset=morph2", "output=m.ckpt").out
+
+    file = noise_image(tmp_path / "face.png", 0, (200, 240))
+    image = functional.center_crop(functional.resize(functional.center_crop(Image.open(file), 140), [128, 128]), 120)
+    with torch.no_grad():
+        logits = theirs(functional.to_tensor(image)[None])[0]
+    if head == "cross_entropy":
+        rank, top = logits.argmax(), logits.softmax(0)[-1]
+    else:
+        above = (logits + biases["linear_1_bias"]).sigmoid() if biases else logits.view(54, 2).softmax(1)[:, 1]
+        rank, top = (above > 0.5).sum(), above.min()
+    row = load("m.ckpt").predict(file, probabilities=True).iloc[0]
+    assert row["prediction"] == 16 + rank.item() and row["p_70"] == pytest.approx(top.item(), abs=1e-6)

@@ -1,0 +1,103 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import metrics_of, noise_image
+
+from coral_lightning import errors
+from coral_lightning.__main__ import COMMANDS
+from coral_lightning.runs.directory import RunDirectory
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_is_short_and_has_examples(cli, name):
+    text = cli(name, "--help").out
+    assert f"coral-lightning {name} " in text and len(text.splitlines()) < 25
+
+
+def test_commands_start_without_torch():
+    imports = "; ".join(f"import coral_lightning.{name}" for name in COMMANDS)
+    code = f"{imports}; import sys; print({{'torch', 'pandas', 'numpy'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train", "dataset=NAME"),
+        ("train experiment=smoke sed=1", "Did you mean seed?"),
+        ("train experiment=smoke max_epochs=1", "Did you mean trainer.max_epochs?"),
+        ("train dataset=utk", "Choose one of: afad"),
+        ("train experiment=smoke seed=one", "could not be converted to Integer"),
+        ("train experiment=smoke seed=0,1", "--multirun"),
+        ("train dataset=folder dataset.root=nowhere", "Set dataset.root"),
+        ("train dataset=table", "dataset.file"),
+        (f"train experiment=smoke trainer.accelerator=gpu trainer.devices={torch.cuda.device_count() + 1}", "GPU(s)"),
+        ("train experiment=smoke trainer.precision=bf16-true", "bf16-mixed"),
+        ("train experiment=smoke batch_size=1", "at least 2"),
+        ("train experiment=smoke task_weights=[1,2]", "9 positive numbers"),
+        ("train experiment=smoke head=cross_entropy task_weights=paper", "no tasks"),
+        ("train experiment=smoke backbone=timm", "backbone.name"),
+        ("train experiment=smoke backbone=timm backbone.name=resnet35", "no model"),
+        ("train experiment=smoke backbone.pretrained=gone.pt", "existing weights file"),
+        ("train resume=nowhere", "not a run directory"),
+        ("predict input=x", "predict needs model="),
+        ("predict model=m input=nothing/*.png", "no images"),
+        ("predict model=m input=x output=photo.jpg", "ends in .csv"),
+        ("export model=gone output=m.onnx", "no model at"),
+        ("report runs=.", "no runs"),
+        ("fit", "no command 'fit'"),
+    ],
+)
+def test_mistakes_get_a_remedy(cli, arguments, message):
+    outcome = cli(*arguments.split())
+    assert message in outcome.error, outcome
+
+
+def test_no_network_names_the_ways_out(cli, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", offline)
+    assert "backbone.pretrained=false" in cli("train", "experiment=smoke", "backbone=resnet34").error
+
+
+def test_a_missing_extra_names_the_install_command(cli, monkeypatch):
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
+    assert "pip install 'coral-lightning[export]'" in cli("export", "model=m", "output=m.onnx").error
+    assert "coral-lightning[wandb]" in cli("train", "experiment=smoke", "logger=wandb").error
+
+
+def test_a_run_directory_is_never_overwritten(cli, trained, tmp_path):
+    before = {file: file.stat().st_mtime_ns for file in trained.glob("[!.]*")}
+    assert "already holds a run" in cli("train", "experiment=smoke", f"hydra.run.dir={trained}").error
+    assert "would be lost" in cli("evaluate", f"model={trained}", f"output={trained}").error
+    assert "would be lost" in cli("report", f"runs={trained}", f"output={trained}").error
+    assert before == {file: file.stat().st_mtime_ns for file in trained.glob("[!.]*")}
+    with RunDirectory(tmp_path / "busy").locked():
+        assert "Another run" in cli("train", "experiment=smoke", "hydra.run.dir=busy").error
+
+
+def test_synthetic_images_are_never_drawn_among_a_users(cli, tmp_path):
+    mine = noise_image(tmp_path / "photos/1/a.png", 0)
+    assert "dataset=folder" in cli("train", "experiment=smoke", "dataset.root=photos").error
+    assert list((tmp_path / "photos").rglob("*.*")) == [mine]
+
+
+def test_a_requeued_slurm_job_continues_its_run(cli, trained, monkeypatch):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "already finished" in cli("train", "experiment=smoke", f"hydra.run.dir={trained}").out
+
+
+def test_a_users_config_folder_adds_a_dataset_and_an_experiment(cli, tmp_path):
+    for name, text in {
+        "dataset/mine.yaml": "defaults: [synthetic, _self_]\ncount: 50\n",
+        "experiment/quick.yaml": "# @package _global_\nbatch_size: 8\ntrainer: {max_epochs: 1}\n",
+    }.items():
+        (tmp_path / "my" / name).parent.mkdir(parents=True)
+        (tmp_path / "my" / name).write_text(text)
+    assert not cli(
+        "train", "--config-dir", "my", "dataset=mine", "experiment=quick", "backbone=tiny", "hydra.run.dir=r"
+    ).error
+    assert (metrics_of(tmp_path / "r")["test"]["n"], metrics_of(tmp_path / "r")["training"]["batch_size"]) == (10, 8)

@@ -1,0 +1,123 @@
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import graded_folder, metrics_of, noise_image, rows_of, synthetic_root
+from PIL import Image
+
+from coral_lightning import UserError, load
+
+
+@pytest.fixture(scope="module")
+def images(trained):
+    root = synthetic_root(trained)
+    return [root / row["path"] for row in rows_of(trained / "predictions.csv")]
+
+
+def answers(rows):
+    return [[str(row[key]) for key in ("prediction", "lower", "upper")] for row in rows]
+
+
+def test_a_moved_checkpoint_repeats_the_runs_predictions(trained, images, tmp_path):
+    predictor = load(shutil.copy(trained / "best.ckpt", tmp_path / "moved.ckpt"))
+    expected = answers(rows_of(trained / "predictions.csv"))
+    for inputs in (images, map(Image.open, images), np.stack([np.asarray(Image.open(file)) for file in images])):
+        assert answers(predictor.predict(inputs).to_dict("records")) == expected
+
+
+def test_predicting_does_not_import_lightning(trained, images):
+    code = (
+        f"import sys, coral_lightning; coral_lightning.load({str(trained)!r}).predict({str(images[0])!r});"
+        "print({'pytorch_lightning', 'hydra', 'torchmetrics'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_input_is_consumed_lazily(trained, images):
+    endless = (images[number % 10] for number in range(10**12))
+    assert next(load(trained).stream(endless))[0] == str(images[0])
+
+
+def test_probabilities_and_levels(trained, images):
+    predictor = load(trained)
+    table = predictor.predict(images, probabilities=True, level=0.5)
+    each, above = table.filter(regex=r"^p_\d").to_numpy(), table.filter(like="p_above").to_numpy()
+    assert np.allclose(1 - each.cumsum(1)[:, :-1], above, atol=1e-5) and np.allclose(each.sum(1), 1, atol=1e-5)
+    assert (table["prediction"] == 1 + (above > 0.5).sum(1)).all()
+    wide = predictor.predict(images, level=0.97)
+    assert (wide["lower"] <= table["lower"]).all() and wide["upper"].sum() > table["upper"].sum()
+    with pytest.warns(UserWarning, match="need 999 validation images"):
+        assert predictor.predict(images[:2], level=0.999)["lower"].isna().all()
+    with pytest.raises(UserError, match="between 0 and 1"):
+        predictor.predict(images, level=90)
+
+
+def test_flip_and_bf16(trained, images):
+    image = np.asarray(Image.open(images[0]))
+    both = load(trained, flip=True).predict([image, image[:, ::-1]], probabilities=True).filter(like="p_")
+    assert np.allclose(both.iloc[0], both.iloc[1], atol=1e-5)
+    exact, rounded = (load(trained, precision=name).predict(image, probabilities=True) for name in ("fp32", "bf16"))
+    assert 0 < (exact.filter(like="p_") - rounded.filter(like="p_")).abs().max(axis=None) < 0.1
+
+
+def test_an_ambiguous_array_gets_an_error_not_a_guess(trained):
+    table = load(trained).predict([np.zeros((8, 8, 3)), np.zeros((3, 8, 8), np.uint8), np.zeros((8, 8), np.uint8)])
+    assert ["give uint8" in error for error in table["error"]] == [True, True, False]
+
+
+def test_bad_images_get_a_row_and_names_stay_text(cli, trained, tmp_path):
+    noise_image(tmp_path / "=1+1.png", 0)
+    noise_image(tmp_path / "März (2)/b.png", 1)
+    (tmp_path / "broken.png").write_text("not an image")
+    outcome = cli("predict", f"model={trained}", "input=.", "output=out.csv")
+    rows = rows_of(tmp_path / "out.csv")
+    assert "1 images could not be labelled" in outcome.error and "only output 1 to 10" in outcome.err
+    assert list(rows[0]) == ["path", "prediction", "lower", "upper", "error"]
+    assert [(row["path"], bool(row["prediction"]), bool(row["error"])) for row in rows] == [
+        ("./=1+1.png", True, False),
+        ("März (2)/b.png", True, False),
+        ("broken.png", False, True),
+    ]
+    assert cli("predict", f"model={trained}", "input=März (2)/*.png").out.splitlines()[1].startswith("März (2)/b.png,")
+
+
+def test_ensembles(cli, train, trained, images, tmp_path):
+    other = train("dataset.count=500", "head=corn", "image_size=32", name="other")
+    tables = [load(model).predict(images, probabilities=True) for model in (trained, other, [trained, other])]
+    first, second, both = (table.filter(like="p_").to_numpy() for table in tables)
+    assert np.allclose((first + second) / 2, both, atol=1e-5) and tables[2]["lower"].notna().all()
+    assert not cli("evaluate", f"model=[{trained},{other}]", "output=scores").error
+    assert answers(rows_of(tmp_path / "scores/predictions.csv")) == answers(tables[2].to_dict("records"))
+
+    assert "share no validation" in load([trained, train("trainer.max_steps=1", name="split")]).interval_problem(0.9)
+    words = train("dataset=folder", f"dataset.root={graded_folder(tmp_path / 'two', [1, 2])}", name="scale")
+    with pytest.raises(UserError, match="one scale"):
+        load([trained, words])
+
+
+def test_evaluate_repeats_the_runs_scores_after_a_move(cli, trained, tmp_path):
+    shutil.copy(trained / "best.ckpt", "moved.ckpt")
+    shutil.copytree(synthetic_root(trained), "images")
+    assert not cli("evaluate", "model=moved.ckpt", "dataset.root=images", "output=scores").error
+    scores = metrics_of(tmp_path / "scores")["test"]
+    assert scores == metrics_of(trained)["test"] | {"trained_on": 0, "validated_on": 0}
+
+
+def test_evaluate_on_other_data(cli, trained, images, tmp_path):
+    root = synthetic_root(trained)
+    seen = next(row for row in rows_of(trained / "splits.csv") if row["split"] == "train")
+    shutil.copy(root / seen["path"], "renamed.png")
+    lines = ["path,label,Site", f"{images[0]},50,north", f"{images[1]},1,NORTH", f"{images[2]},1,south", "renamed,1,"]
+    (tmp_path / "new.csv").write_text("\n".join(lines))
+    outcome = cli("evaluate", f"model={trained}", "dataset=table", "dataset.file=new.csv", "by=site", "output=scores")
+    test, rows = metrics_of(tmp_path / "scores")["test"], rows_of(tmp_path / "scores/predictions.csv")
+    assert test["mae"] == pytest.approx(np.mean([abs(int(row["label"]) - int(row["prediction"])) for row in rows]))
+    assert test["mae"] >= 10 and (test["outside_range"], test["trained_on"]) == (1, 1)
+    assert {value: scores["n"] for value, scores in test["by"]["site"].items()} == {
+        "north": 2,
+        "south": 1,
+        "unknown": 1,
+    }
+    assert "1 of 4 images were trained on" in outcome.out

@@ -1,0 +1,41 @@
+import re
+import shutil
+import statistics
+
+import pytest
+from helpers import graded_folder, metrics_of, rows_of
+
+
+def test_the_run_page_is_self_contained_and_holds_no_user_images(trained):
+    page = (trained / "report.html").read_text()
+    sources = re.findall(r'(?:src|href)="([^,"]*)', page)
+    assert sources == ["data:image/svg+xml;base64"] * 7
+    assert f"{metrics_of(trained)['test']['mae']:.3f}" in page and "coral_lightning.train experiment=smoke" in page
+
+
+def test_users_text_stays_text_and_images_come_on_request(train, tmp_path):
+    labels = ["<script>$x^", "=cmd"]
+    root = graded_folder(tmp_path / "photos", labels)
+    run = train("dataset=folder", f"dataset.root={root}", f"dataset.ranks={labels}", "embed_images=true")
+    page = (run / "report.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page and "data:image/jpeg" in page
+    assert not any(cell.startswith("=") for row in rows_of(run / "splits.csv") for cell in row.values())
+
+
+def test_only_seeds_are_averaged(cli, tmp_path):
+    quick = ["experiment=smoke", "dataset.count=100", "trainer.max_steps=2"]
+    assert not cli("train", *quick, "head=coral,or_cnn", "seed=0,1", "hydra.sweep.dir=runs", "-m").error
+    assert not cli("train", *quick, "batch_size=8", "seed=2", "hydra.run.dir=runs/small").error
+    shutil.copytree("runs/0", "runs/copy")
+    shutil.copytree("runs/1", "runs/cut", ignore=shutil.ignore_patterns("metrics.json"))
+    assert not cli("report", "runs=runs", "output=out").error
+
+    rows = rows_of(tmp_path / "out/summary.csv")
+    assert [(row["head"], row["seeds"]) for row in rows] == [("coral", "0 1"), ("or_cnn", "0 1"), ("coral", "2")]
+    errors = [metrics_of(tmp_path / f"runs/{job}")["test"]["mae"] for job in (0, 1)]
+    assert float(rows[0]["mae_mean"]) == pytest.approx(statistics.mean(errors))
+    assert float(rows[0]["mae_sd"]) == pytest.approx(statistics.stdev(errors))
+    assert rows[2]["name"].endswith("batch_size=8") and not rows[0]["published_mae"]
+    markdown = (tmp_path / "out/summary.md").read_text()
+    assert "| cut | unfinished |" in markdown and "| copy | repeats" in markdown
+    assert (tmp_path / "out/report.html").read_text().count("data:image/svg") == 3
