@@ -27,7 +27,7 @@ trainer:
   limit_val_batches: null
   check_val_every_n_epoch: null
   val_check_interval: null
-  num_sanity_val_steps: null
+  num_sanity_val_steps: 0
   log_every_n_steps: null
   accumulate_grad_batches: null
   gradient_clip_val: null

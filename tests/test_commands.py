@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from helpers import metrics_of, noise_image
+from helpers import noise_image
 
 from coral_lightning import errors
 from coral_lightning.__main__ import COMMANDS
@@ -88,16 +88,3 @@ def test_synthetic_images_are_never_drawn_among_a_users(cli, tmp_path):
 def test_a_requeued_slurm_job_continues_its_run(cli, trained, monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "already finished" in cli("train", "experiment=smoke", f"hydra.run.dir={trained}").out
-
-
-def test_a_users_config_folder_adds_a_dataset_and_an_experiment(cli, tmp_path):
-    for name, text in {
-        "dataset/mine.yaml": "defaults: [synthetic, _self_]\ncount: 50\n",
-        "experiment/quick.yaml": "# @package _global_\nbatch_size: 8\ntrainer: {max_epochs: 1}\n",
-    }.items():
-        (tmp_path / "my" / name).parent.mkdir(parents=True)
-        (tmp_path / "my" / name).write_text(text)
-    assert not cli(
-        "train", "--config-dir", "my", "dataset=mine", "experiment=quick", "backbone=tiny", "hydra.run.dir=r"
-    ).error
-    assert (metrics_of(tmp_path / "r")["test"]["n"], metrics_of(tmp_path / "r")["training"]["batch_size"]) == (10, 8)

@@ -48,6 +48,11 @@ def test_one_dataset_shares_one_white_level_unless_it_mixes_depths(tmp_path, pea
     assert np.array_equal(data.preprocessing.load(tmp_path / "0/0.png")[0], data.pixels[0])
 
 
+def test_a_16_bit_image_is_not_clipped_by_a_12_bit_model():
+    image = decode((65535 * RAMP).astype(np.uint16), white_level=4095).image
+    assert np.abs(np.asarray(image)[..., 0] - 255 * RAMP).max() <= 1
+
+
 def test_exif_rotation_and_transparency(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -79,14 +84,15 @@ def test_bad_images_are_listed_together_or_skipped_and_clutter_is_ignored(tmp_pa
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(b"clutter")
     whole = noise_image(root / "1/cut.jpg", 0, (64, 64)).read_bytes()
-    bad = {"1/cut.jpg": whole[: len(whole) // 2], "1/empty.png": b"", "2/scan.dcm": b"DICM", "2/phone.HEIC": b"ftyp"}
+    bad = {"1/cut.jpg": whole[: len(whole) // 2], "1/empty.png": b"", "9/scan.dcm": b"DICM", "2/phone.HEIC": b"ftyp"}
     for name, content in bad.items():
+        (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_bytes(content)
     with pytest.raises(UserError, match=r"(?s)4 of 28.*skip_bad=true") as refusal:
         prepare(DatasetSettings("folder", str(root)), 16)
     assert all(name in str(refusal.value) for name in bad)
     data = prepare(DatasetSettings("folder", str(root), skip_bad=True), 16)
-    assert set(data.skipped) == set(bad) and len(data.table) == 24
+    assert set(data.skipped) == set(bad) and len(data.table) == 24 and data.scale.ranks == (1, 2)
     assert all(data.pixels[slot].any() for slot in data.table["slot"])
 
 

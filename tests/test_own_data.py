@@ -93,6 +93,7 @@ def test_none_and_na_are_labels_when_on_the_scale(read):
         ("path,label,Label\na,1,2\n", {}, "several columns"),
         ("path,label\n,1\n", {}, "row 2, has no path"),
         ("path,label,split\na,1,train\nb,2,\n", {}, "row 3"),
+        ('path,label,note\na,1,x\nb,2,"oops\nc,3,y\n', {}, "row 3, opens a quote"),
         ("path,label\n", {}, "lists no images"),
         ("", {}, "no header"),
     ],

@@ -88,11 +88,9 @@ def _supervise(run: RunDirectory, config: dict[str, Any]) -> None:
         print(f"\nStopped. Continue with:\n  {_resume_command(run)}", file=sys.stderr)
         sys.exit(128 + received[0])  # not an Exception, so it ends a sweep too
     if status:
-        cause = "The run stopped, as said above." if status == REFUSED else f"Training died with status {status}."
-        if status == -signal.SIGKILL:
-            cause += " If memory ran out, lower batch_size."
-        can_resume = status != REFUSED or run.last.exists()
-        raise UserError(cause + (f" To continue it:\n  {_resume_command(run)}" if can_resume else ""))
+        hint = " If memory ran out, lower batch_size." if status == -signal.SIGKILL else ""
+        cause = run.read_error() or f"Training stopped with status {status}.{hint}"
+        raise UserError(cause if status == REFUSED else f"{cause}\nContinue with:\n  {_resume_command(run)}")
 
 
 def _resume_command(run: RunDirectory) -> str:

@@ -121,13 +121,18 @@ class EvaluationBatches:
     batch_size: int
     preprocessing: Preprocessing
     shard: Shard = Shard()
+    shuffled: bool = False  # in a fixed order, so that the first batches alone are a fair sample
 
     def __len__(self) -> int:
         return math.ceil(len(self.slots) / self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         sizes = batch_sizes(len(self.slots), self.batch_size, self.shard.count, smallest=1)
-        positions, sizes = self.shard.take(torch.arange(len(self.slots)), sizes)
+        count = len(self.slots)
+        order = (
+            torch.randperm(count, generator=torch.Generator().manual_seed(0)) if self.shuffled else torch.arange(count)
+        )
+        positions, sizes = self.shard.take(order, sizes)
         centre = self.preprocessing.centre
         for pixels, batch in zip(self.store.fetch(self.slots[positions], sizes), positions.split(sizes), strict=True):
             yield pixels[:, centre, centre], batch

@@ -53,7 +53,9 @@ class OrdinalDataModule(LightningDataModule):
 
     def val_dataloader(self) -> EvaluationBatches:
         slots = self._column("val", "slot")
-        return EvaluationBatches(self._store, slots, self.batch_size, self.data.preprocessing, self._shard)
+        return EvaluationBatches(
+            self._store, slots, self.batch_size, self.data.preprocessing, self._shard, shuffled=True
+        )
 
     def transfer_batch_to_device(self, batch: object, device: torch.device, dataloader_idx: int) -> object:
         return batch

@@ -14,6 +14,8 @@ ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
 MAX_PIXELS = 120_000_000
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 1_000_000} megapixels; scale it down"
+# Named, because Pillow would hand some other formats to an outside program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _EIGHT_BIT, _TWELVE_BIT, _FOURTEEN_BIT, _SIXTEEN_BIT = 255, 4095, 16383, 65535
 
@@ -73,7 +75,7 @@ def decode(source: ImageSource, white_level: float | None = None, at_least: int 
             raise BadImage("empty file")
         with (
             warnings.catch_warnings(action="ignore"),  # Pillow's remarks on size and metadata
-            Image.open(source) as image,
+            Image.open(source, formats=_FORMATS) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
                 raise BadImage(_TOO_LARGE)
@@ -86,7 +88,9 @@ def decode(source: ImageSource, white_level: float | None = None, at_least: int 
         raise BadImage("damaged, or a format that cannot be read; convert it to PNG, JPEG or TIFF") from error
     except Image.DecompressionBombError as error:
         raise BadImage(_TOO_LARGE) from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except BadImage:
+        raise
+    except Exception as error:  # Pillow's decoders raise all sorts on damaged files
         raise BadImage(f"cannot be decoded: {error}") from error
 
 
@@ -110,7 +114,8 @@ def _as_rgb(image: Image.Image, white_level: float | None) -> Decoded:
         if not np.isfinite(values).all() or values.min() < 0:
             raise BadImage("holds negative or non-finite values; window it to 8 or 16 bits first")
         peak = float(values.max())
-        white = white_level or usual_white_level(peak)
+        # Far above the dataset's white is another bit depth, not a brighter image.
+        white = white_level if white_level and peak <= 4 * white_level else usual_white_level(peak)
         image = Image.fromarray((values * (255 / white)).clip(max=255).round().astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -125,12 +130,12 @@ def usual_white_level(peak: float) -> float:
 def shared_white_level(peaks: np.ndarray) -> float | None:
     """White for all the deep images of a dataset, so that a dim image stays dimmer than a bright one.
 
-    None if there are none, or if they are plainly a mix of 12-bit and 16-bit files.
+    None if there are none, or if each is plainly either 12-bit or 16-bit and can be read on its own.
     """
     peaks = peaks[~np.isnan(peaks)]
     if not len(peaks):
         return None
     beyond_twelve_bits = peaks[peaks > _TWELVE_BIT]
-    if 0 < len(beyond_twelve_bits) < len(peaks) and beyond_twelve_bits.min() > _FOURTEEN_BIT:
+    if len(beyond_twelve_bits) and beyond_twelve_bits.min() > _FOURTEEN_BIT:
         return None
     return float(2 ** max(1, math.ceil(math.log2(peaks.max() + 1))) - 1)

@@ -79,6 +79,8 @@ def prepare(settings: DatasetSettings, image_size: int) -> PreparedData:
         if any(usual_white_level(peak) != white for peak in cache.peaks[~np.isnan(cache.peaks)]):
             usable, cache, skipped = load_images(source.root, table, preprocessing, settings.skip_bad)
 
+    if skipped and ranks is None:  # a label that only skipped rows carry is no rank
+        scale = scale_from_labels(usable)
     usable = usable.assign(rank=scale.indices(usable["value"].to_numpy()), given_split=usable["split"])
     usable["split"] = assign_splits(usable, settings)
     data = PreparedData(source.root, usable, scale, preprocessing, cache.pixels, skipped, source.notes)

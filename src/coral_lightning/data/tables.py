@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from python_calamine import CalamineError, CalamineWorkbook
@@ -76,7 +76,11 @@ def _text_rows(file: Path) -> Iterator[Row]:
             sample = "".join(islice((line for line in stream if line.strip()), 200))
             separator = max(_SEPARATORS, key=lambda candidate: _regularity(sample, candidate))
             stream.seek(0)
-            yield from _split(stream, separator)
+            # The added blank line comes back as a row of its own, unless an open quote has swallowed it.
+            for number, row in _split(chain(stream, ["\n"]), separator):
+                yield number, row
+            if row:
+                raise UserError(f"{file}, row {number}, opens a quote that is never closed. Remove or close it.")
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8' or as xlsx.") from error
     except csv.Error as error:

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ModelPath = str | os.PathLike[str]
-_PIXELS_PER_BATCH = {"cpu": 32 * 120**2, "cuda": 256 * 120**2}
 
 
 class Predictor:
@@ -60,7 +59,8 @@ class Predictor:
         self.device = _choose_device(device)
         self._bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(self.device.type))
         largest = max(model.card.preprocessing.size for model in models)
-        self.batch_size = min(256, max(1, _PIXELS_PER_BATCH.get(self.device.type, 0) // largest**2))
+        pixels_per_batch = (32 if self.device.type == "cpu" else 256) * 120**2
+        self.batch_size = min(256, max(1, pixels_per_batch // largest**2))
         for model in models:
             model.network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 

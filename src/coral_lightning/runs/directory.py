@@ -91,7 +91,8 @@ class RunDirectory:
             raise UserError(f"{self.path / METRICS} is damaged. Delete it and resume the run.") from error
 
     def write_error(self, message: str) -> None:
-        with suppress(UserError):  # the error may be that nothing can be written
+        """The first message stands, since later ones from other ranks are its consequences."""
+        if not (self.path / ERROR).exists():
             write_text(self.path / ERROR, message + "\n")
 
     def read_error(self) -> str | None:

@@ -38,6 +38,7 @@ class OrdinalModule(LightningModule):
         self.register_buffer("class_weights", class_weights)
         self._val_ranks, self._val_images = val_ranks, val_images
         self._val_batches: list[tuple[Tensor, Tensor]] = []
+        self._restart_counters()
 
     @property
     def shipped(self) -> OrdinalNetwork:
@@ -72,6 +73,9 @@ class OrdinalModule(LightningModule):
     def on_train_epoch_start(self) -> None:
         # Dropout then depends on the epoch alone, so resuming needs no stored random state.
         torch.manual_seed(derived_seed(self.settings.seed, self.current_epoch, self.global_rank + 1))
+        self._restart_counters()
+
+    def _restart_counters(self) -> None:
         self._loss_sum = torch.zeros((), device=self.device)
         self._images, self._started, self._val_seconds = 0, time.perf_counter(), 0.0
 

@@ -79,7 +79,7 @@ def create_trainer(
         options.setdefault("benchmark", plan.images_per_device >= _IMAGES_TO_REPAY_CUDNN_SEARCH)
     if not validates:
         options["limit_val_batches"] = 0
-    options |= vars(hardware) | {"max_epochs": plan.epochs, "num_sanity_val_steps": 0}
+    options |= vars(hardware) | {"max_epochs": plan.epochs}
     logger = _create_logger(settings.logger, run)
     try:
         return Trainer(

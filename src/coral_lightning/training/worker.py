@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import warnings
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from coral_lightning.errors import UserError, explain
 from coral_lightning.runs.directory import RunDirectory
 
 JOB_VARIABLE = "CORAL_JOB"
-REFUSED = 2  # exit status after a message has been printed
+REFUSED = 2  # exit status of a run that needs more than a restart
 
 
 def main() -> None:
@@ -37,23 +36,22 @@ def main() -> None:
     try:
         run_job(settings, run)
     except (UserError, OSError) as error:
-        _refuse(run, explain(error))
+        _stop(run, explain(error))
     except torch.OutOfMemoryError:
-        _refuse(run, "The GPU ran out of memory. Start again with a lower batch_size or image_size.")
+        _stop(run, "The GPU ran out of memory. Start again with a lower batch_size or image_size.")
     except RuntimeError as error:
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
             raise
-        time.sleep(1)  # lets the rank that failed have its say first
-        _refuse(run, f"Lost contact with another rank: {str(error).partition(chr(10))[0]}")
+        _stop(run, f"Lost contact with another rank: {str(error).splitlines()[0][:200]}", status=1)
 
 
-def _refuse(run: RunDirectory, message: str) -> None:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(0.5)  # if the first rank has the same complaint, once is enough
-    print(f"Error: {message}", file=sys.stderr, flush=True)
-    if run.path.is_dir():
+def _stop(run: RunDirectory, message: str, status: int = REFUSED) -> None:
+    """Leave the message for the launcher to print, once for all ranks."""
+    try:
         run.write_error(message)
-    os._exit(REFUSED)  # a normal exit would wait for the other ranks
+    except UserError:  # the trouble may be that nothing can be written
+        print(f"Error: {message}", file=sys.stderr, flush=True)
+    os._exit(status)  # a normal exit would wait for the other ranks
 
 
 def _die_with_launcher() -> None:
