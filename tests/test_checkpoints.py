@@ -23,8 +23,8 @@ def test_a_version_1_run_still_opens(cli):
         np.pad(np.full((side, side), 220, np.uint8), (64 - side) // 2, constant_values=60) for side in (10, 24, 44)
     ]
     table = load(VERSION_1).predict(squares, probabilities=True)
-    assert table[["prediction", "lower", "upper"]].to_numpy().tolist() == EXPECTED_V1
-    assert table["p_above_5"].tolist() == pytest.approx(EXPECTED_P1, abs=1e-3)
+    assert table[["prediction", "lower", "upper"]].to_numpy().tolist() == [[1, 1, 1], [6, 5, 8], [10, 10, 10]]
+    assert table["p_above_5"].tolist() == pytest.approx([0.004, 0.6208, 0.9985], abs=1e-3)
     assert "synthetic, tiny, coral" in cli("report", f"runs={VERSION_1}", "output=comparison").out
 
 
