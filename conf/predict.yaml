@@ -9,7 +9,7 @@ hydra:
       Label an image, a folder or a glob. Without output, print.
 
         coral-lightning predict model=outputs/my-run input=photo.jpg
-        coral-lightning predict model=best.ckpt input=photos output=labels.csv probabilities=true
+        coral-lightning predict model=best.ckpt input=photos output=predicted.csv probabilities=true
         coral-lightning predict 'model=[run0,run1,run2]' 'input=photos/*.png' level=0.95
         coral-lightning predict model=outputs/ages input=party.jpg faces=true
 

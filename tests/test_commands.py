@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from helpers import noise_image
+from helpers import noise_image, synthetic_root
 
 from coral_lightning import errors
 from coral_lightning.__main__ import COMMANDS
@@ -41,6 +41,8 @@ def test_commands_start_without_torch():
         ("train experiment=smoke backbone=timm", "backbone.name"),
         ("train experiment=smoke backbone=timm backbone.name=resnet35", "no model"),
         ("train experiment=smoke backbone.pretrained=gone.pt", "existing weights file"),
+        ("train experiment=smoke trainer.val_check_interval=0.5", "Drop trainer.val_check_interval"),
+        ("predict model=m input=2024_01_15", "no images at 2024_01_15"),
         ("train resume=nowhere", "not a run directory"),
         ("predict input=x", "predict needs model="),
         ("predict model=m input=nothing/*.png", "no images"),
@@ -74,6 +76,8 @@ def test_a_run_directory_is_never_overwritten(cli, trained, tmp_path):
     assert "already holds a run" in cli("train", "experiment=smoke", f"hydra.run.dir={trained}").error
     assert "would be lost" in cli("evaluate", f"model={trained}", f"output={trained}").error
     assert "would be lost" in cli("report", f"runs={trained}", f"output={trained}").error
+    image = synthetic_root(trained) / "1/000000.png"
+    assert "would be lost" in cli("predict", f"model={trained}", f"input={image}", f"output={trained}/splits.csv").error
     assert before == {file: file.stat().st_mtime_ns for file in trained.glob("[!.]*")}
     with RunDirectory(tmp_path / "busy").locked():
         assert "Another run" in cli("train", "experiment=smoke", "hydra.run.dir=busy").error
@@ -87,4 +91,6 @@ def test_synthetic_images_are_never_drawn_among_a_users(cli, tmp_path):
 
 def test_a_requeued_slurm_job_continues_its_run(cli, trained, monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert "already finished" in cli("train", "experiment=smoke", f"hydra.run.dir={trained}").out
+    keys = ["train", "experiment=smoke", "dataset.count=500", "trainer.max_epochs=3", f"hydra.run.dir={trained}"]
+    assert "already finished" in cli(*keys).out
+    assert "already holds a run" in cli(*keys, "seed=1").error

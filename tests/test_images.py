@@ -10,7 +10,7 @@ from PIL import Image
 
 from coral_lightning import UserError
 from coral_lightning.data import cache
-from coral_lightning.data.images import BadImage, Preprocessing, decode
+from coral_lightning.data.images import BadImage, Preprocessing, WhiteLevel, decode
 from coral_lightning.data.prepare import prepare
 from coral_lightning.settings import DatasetSettings
 
@@ -49,8 +49,15 @@ def test_one_dataset_shares_one_white_level_unless_it_mixes_depths(tmp_path, pea
 
 
 def test_a_16_bit_image_is_not_clipped_by_a_12_bit_model():
-    image = decode((65535 * RAMP).astype(np.uint16), white_level=4095).image
+    image = decode((65535 * RAMP).astype(np.uint16), WhiteLevel(4095)).image
     assert np.abs(np.asarray(image)[..., 0] - 255 * RAMP).max() <= 1
+
+
+def test_a_marker_does_not_darken_a_12_bit_image_and_a_users_white_level_holds():
+    marked = (4095 * RAMP).astype(np.uint16)
+    marked[0, -1] = 65535
+    assert np.abs(np.asarray(decode(marked).image)[..., 0] - 255 * RAMP).max() <= 1
+    assert np.median(decode(marked, WhiteLevel(100, is_fixed=True)).image) == 255
 
 
 def test_exif_rotation_and_transparency(tmp_path):

@@ -34,6 +34,7 @@ def read(tmp_path):
         "\ufeffpath;label\r\nimg/a.png;0,5\r\nimg/b c.png;2,0\r\nimg/Zoë.png;10\r\n",
         'LABEL\tPath\n0.5\timg/a.png\n\n\t\n2\t"img/b c.png"\n1e1\timg/Zoë.png',
         'Grades, spring 2026\n\n Path , Label ,\n img/a.png , "0,5",\nimg/b c.png,2,\n,,\nimg/Zoë.png,10,\n',
+        "Cells, lot 1\nBy Ann, May\npath;label\nimg/a.png;0,5\nimg/b c.png;2,0\nimg/Zoë.png;10,0\n",
         "sep=;\npath;label\nimg\\a;0.5\n./IMG/B C.PNG;2\nROOT/img/Zoe\u0308.png;10\n",
         "path,label\nimg/a.png,0.5\nimg/b c.png,2\nimg/b c,2.0\nimg/Zoë.png,10\n",
     ],
@@ -94,6 +95,10 @@ def test_none_and_na_are_labels_when_on_the_scale(read):
         ("path,label\n,1\n", {}, "row 2, has no path"),
         ("path,label,split\na,1,train\nb,2,\n", {}, "row 3"),
         ('path,label,note\na,1,x\nb,2,"oops\nc,3,y\n', {}, "row 3, opens a quote"),
+        ('path,label,note\na,1,"\nb,2,"\nc,3,y\n', {}, "row 2, opens a quote"),
+        ("path,label,group\na,1,p1\nb,2,\n", {}, r"no group, such as rows \[3\]"),
+        ("a,1,p1\nb,2,p1\n", {"path_column": 0, "label_column": 1, "group_column": 3}, "count from 0"),
+        ("a.png\nb.png 1\nc.png 2\n", {"path_column": 0, "label_column": 1}, "(?s)empty.*row 1"),
         ("path,label\n", {}, "lists no images"),
         ("", {}, "no header"),
     ],
@@ -111,9 +116,9 @@ def test_a_name_that_fits_two_files_is_refused(read, tmp_path):
 
 
 def test_groups_match_whatever_their_case(tmp_path):
-    (tmp_path / "t.csv").write_text("path,label,Patient ID\na,1,P7\nb,2, p7\nc,1,8\nd,1,8.0\ne,2,\n")
+    (tmp_path / "t.csv").write_text("path,label,Patient ID\na,1,P7\nb,2, p7\nc,1,8\nd,1,8.0\n")
     table = read_source(DatasetSettings("table", file=str(tmp_path / "t.csv"), group_column="patient_id")).table
-    assert table["group"].tolist() == ["p7", "p7", "8", "8", ""]
+    assert table["group"].tolist() == ["p7", "p7", "8", "8"]
 
 
 def test_folder_names_sort_as_numbers(tmp_path):

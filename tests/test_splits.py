@@ -62,7 +62,16 @@ def test_a_given_split_is_kept_and_its_leaks_are_counted():
     )
     result = split(table)
     assert result["split"].tolist()[20:] == ["test"] * 4 and (result["split"] == "val").sum() == 2
-    assert count_leaks(result) == {"val": {"identical": 0, "same_group": 0}, "test": {"identical": 1, "same_group": 2}}
+    leaks = count_leaks(result)
+    assert not any(leaks["val"].values())
+    assert leaks["test"] == {"identical": 1, "same_group": 2, "identical_val": 0, "same_group_val": 0}
+    with_val = table.assign(split=["val"] * 2 + ["train"] * 18 + ["test"] * 4)
+    assert count_leaks(split(with_val))["test"] == {
+        "identical": 0,
+        "same_group": 1,
+        "identical_val": 1,
+        "same_group_val": 1,
+    }
     assert split(table, val_share=0)["split"].equals(table["split"])
     with pytest.raises(UserError, match="already has one"):
         split(table, fold=0)

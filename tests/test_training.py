@@ -122,6 +122,14 @@ def test_weights_and_costs_take_effect(train, tmp_path):
     assert "not V-shaped in the rows [1]" in metrics_of(run)["data"]["notes"][0]
 
 
+def test_the_last_epoch_is_always_validated(train):
+    keys = ["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=2", "trainer.num_sanity_val_steps=1"]
+    run = train(*keys, "trainer.limit_train_batches=3", "trainer.accumulate_grad_batches=2")
+    training = metrics_of(run)["training"]
+    assert [epoch["val_mae"] is not None for epoch in training["history"]] == [False, True, True]
+    assert training["steps"] == torch.load(run / "last.ckpt", weights_only=True)["global_step"] == 6
+
+
 def test_tensorboard_logger(train):
     assert list(train("logger=tensorboard", "trainer.max_steps=1").glob("logs/*/events.*"))
 
@@ -159,9 +167,9 @@ def interrupted(train, monkeypatch, tmp_path):
     return call
 
 
-@pytest.mark.parametrize("writes", [0, 1, 2, 3])
-def test_resume_is_exact(train, cli, interrupted, writes):
-    keys = ["trainer.max_epochs=3", "optimizer.average=0.9", "dataset.count=100"]
+@pytest.mark.parametrize(("writes", "limit"), [(0, "epochs=3"), (1, "epochs=3"), (2, "steps=12"), (3, "epochs=3")])
+def test_resume_is_exact(train, cli, interrupted, writes, limit):
+    keys = [f"trainer.max_{limit}", "optimizer.average=0.9", "dataset.count=100"]
     whole, run = train(*keys, name="whole"), interrupted(writes, *keys)
     assert not cli("train", f"resume={run}").error
     assert same_weights(whole, run)
@@ -230,6 +238,16 @@ def test_a_captured_step_trains_like_the_plain_one_with_a_short_last_batch(train
     keys = ["fill_last_batch=false", "dataset.count=100", "trainer.accelerator=cpu"]
     assert same_weights(train(*keys, name="plain"), train(*keys, "acceleration=graph"))
     assert shapes == [16] * 9
+
+
+@pytest.mark.slow
+def test_a_compiled_network_computes_the_plain_function():
+    network, pixels = OrdinalNetwork(Architecture("tiny", "coral", 5, 16)), 255 * torch.rand(8, 16, 16, 3)
+    fast = acceleration.accelerate(network, "compile", pixels.flip(0), None)
+    assert fast is not network
+    network.head.linear.weight.data.mul_(2)
+    for batch in (pixels, pixels[:3]):
+        torch.testing.assert_close(fast(batch), network(batch), atol=1e-3, rtol=1e-3)
 
 
 def test_compilation_is_chosen_only_for_long_gpu_runs():

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING, DictConfig
@@ -13,6 +14,7 @@ from coral_lightning.cli.model_options import ModelOptions
 from coral_lightning.errors import UserError
 from coral_lightning.files import print_csv, write_csv
 from coral_lightning.progress import progress_bar, say
+from coral_lightning.runs.directory import PREDICTIONS, SPLITS, RunDirectory
 
 
 @dataclass
@@ -32,6 +34,14 @@ def predict(config: DictConfig) -> None:
 
     images = expand(options.input)
     predictor = options.load()
+    label_files = {Path(file).resolve() for model in predictor.models if (file := model.card.dataset["file"])}
+    if output and (
+        output.resolve() in label_files
+        or (output.name in (SPLITS, PREDICTIONS) and RunDirectory(output.parent).is_finished)
+    ):
+        raise UserError(
+            f"{output} holds the labels or the results of a run, which would be lost. Choose another output."
+        )
     finds_faces = options.faces or bool(options.faces_like)
     framer = predictor.framer(options.faces_like, options.landmarks) if finds_faces else False
     say(f"This model can only output {predictor.scale}.")

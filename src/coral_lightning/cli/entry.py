@@ -20,6 +20,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from coral_lightning.errors import UserError, explain
 
+_PATH_KEYS = {"input", "output", "model", "runs", "resume", "root", "file", "splits", "sheet", "dir", "faces_like"}
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout keeps it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
@@ -59,10 +60,12 @@ def arrange_arguments(arguments: list[str]) -> list[str]:
 
 
 def _quoted(override: str) -> str:
+    key, _, value = override.partition("=")
+    if key.rpartition(".")[2] in _PATH_KEYS and re.fullmatch(r"[\d_.e+-]+", value):
+        return f"{key}='{value}'"  # or the folder 2024_01_15 would become the number 20240115
     try:
         OverridesParser.create().parse_overrides([override])
     except HydraException:
-        key, _, value = override.partition("=")
         is_list = value.startswith("[") and value.endswith("]")
         items = [item.strip().strip("'\"") for item in value[1:-1].split(",")] if is_list else [value]
         text = ",".join("'" + item.replace("'", "\\'") + "'" for item in items)

@@ -30,8 +30,9 @@ def train(config: DictConfig) -> float | None:
         if config.resume:
             run = RunDirectory(Path(config.resume).expanduser().absolute())
             return _run(run, resumed_config(run, config, overrides), may_continue=True)
-        is_requeued = int(os.environ.get("SLURM_RESTART_COUNT", "0")) > 0
-        return _run(RunDirectory(output), new_config(config), may_continue=is_requeued)
+        run, settings = RunDirectory(output), new_config(config)
+        is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and run.is_taken
+        return _run(run, settings, may_continue=is_requeued and run.read_config() == settings)
     except UserError as error:
         if hydra.mode == RunMode.MULTIRUN:  # Hydra reports only the first failure, and only at the end
             print(f"Job {hydra.job.num} failed: {error}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """The configuration that a run stores: resolved, and with paths that work from any folder."""
 
+import os
 from pathlib import Path
 from typing import Any, cast
 
@@ -49,5 +50,5 @@ def with_absolute_paths(config: DictConfig) -> DictConfig:
     for key in _PATH_KEYS:
         value = OmegaConf.select(config, key)
         if isinstance(value, str) and not (key == "cost" and value in ("absolute", "classification")):
-            OmegaConf.update(config, key, str(Path(value).expanduser().resolve()))
+            OmegaConf.update(config, key, os.path.abspath(Path(value).expanduser()))  # noqa: PTH100 (keeps links)
     return config

@@ -29,6 +29,22 @@ class Decoded(NamedTuple):
     peak: float  # the brightest value of a greyscale image deeper than 8 bits, else NaN
 
 
+class WhiteLevel(NamedTuple):
+    """The value that counts as white in greyscale deeper than 8 bits."""
+
+    value: float | None = None
+    is_fixed: bool = False  # set by the user, not found in the data
+
+    def for_peak(self, peak: float) -> float:
+        # Far above the dataset's white is another bit depth, not a brighter image.
+        if self.value and (self.is_fixed or peak <= 4 * self.value):
+            return self.value
+        return next((level for level in (1, _EIGHT_BIT, _TWELVE_BIT, _SIXTEEN_BIT) if peak <= level), peak)
+
+
+BY_DEPTH = WhiteLevel()
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """Keep the central `window`, resize to `stored` square, then crop to `size`."""
@@ -37,6 +53,11 @@ class Preprocessing:
     stored: int
     window: tuple[float, ...] | None = None
     white_level: float | None = None
+    white_is_fixed: bool = False
+
+    @property
+    def white(self) -> WhiteLevel:
+        return WhiteLevel(self.white_level, self.white_is_fixed)
 
     @staticmethod
     def side_with_margin(size: int) -> int:
@@ -50,7 +71,7 @@ class Preprocessing:
     def load(self, source: ImageSource) -> tuple[np.ndarray, float]:
         """The stored square, (stored, stored, 3), and the image's peak."""
         # JPEG can decode at reduced size; from four times the target the difference is negligible.
-        image, peak = decode(source, self.white_level, at_least=None if self.window else 4 * self.stored)
+        image, peak = decode(source, self.white, at_least=None if self.window else 4 * self.stored)
         if self.window:
             width, height = (round(side * share) for side, share in zip(image.size, self.window, strict=True))
             left, top = (image.width - width) // 2, (image.height - height) // 2
@@ -64,7 +85,7 @@ class Preprocessing:
         return slice(start, start + self.size)
 
 
-def decode(source: ImageSource, white_level: float | None = None, at_least: int | None = None) -> Decoded:
+def decode(source: ImageSource, white_level: WhiteLevel = BY_DEPTH, at_least: int | None = None) -> Decoded:
     """An upright 8-bit RGB image. Raises BadImage; never substitutes pixels."""
     try:
         if isinstance(source, np.ndarray):
@@ -106,25 +127,21 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _as_rgb(image: Image.Image, white_level: float | None) -> Decoded:
+def _as_rgb(image: Image.Image, white_level: WhiteLevel) -> Decoded:
     image = ImageOps.exif_transpose(image)
     peak = math.nan
     if image.mode in _DEEP_MODES:
         values = np.asarray(image, dtype=np.float32)
         if not np.isfinite(values).all() or values.min() < 0:
             raise BadImage("holds negative or non-finite values; window it to 8 or 16 bits first")
-        peak = float(values.max())
-        # Far above the dataset's white is another bit depth, not a brighter image.
-        white = white_level if white_level and peak <= 4 * white_level else usual_white_level(peak)
+        # In a 12-bit X-ray, a burnt-in marker at full white says nothing about the depth.
+        unmarked = float(values.max(where=values != _SIXTEEN_BIT, initial=0))
+        peak = unmarked if unmarked <= _TWELVE_BIT else float(values.max())
+        white = white_level.for_peak(peak)
         image = Image.fromarray((values * (255 / white)).clip(max=255).round().astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return Decoded(image if image.mode == "RGB" else image.convert("RGB"), peak)
-
-
-def usual_white_level(peak: float) -> float:
-    """White for one deep image on its own: the smallest common depth that holds its peak."""
-    return next((level for level in (1, _EIGHT_BIT, _TWELVE_BIT, _SIXTEEN_BIT) if peak <= level), peak)
 
 
 def shared_white_level(peaks: np.ndarray) -> float | None:

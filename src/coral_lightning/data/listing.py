@@ -7,9 +7,13 @@ from pathlib import Path
 
 _READABLE = "avif bmp gif j2k jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tga tif tiff webp"
 # Listed as images so that they are reported as unreadable, not passed over in silence.
-_UNREADABLE = "arw cr2 cr3 dcm dicom dng exr heic heif jxl ndpi nef nii nii.gz orf psd raf raw rw2 svg svs"
+_UNREADABLE = (
+    "arw cr2 cr3 czi dcm dicom dng eps exr fits hdr heic heif ima jpf jpx jxl lif mha mhd mrxs nd2 ndpi nef nii nii.gz "
+    "nrrd orf pcx psd raf raw rw2 svg svs"
+)
 _EXTENSIONS = tuple(f".{extension}" for extension in f"{_READABLE} {_UNREADABLE}".split())
-_CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "readme", "license", "licence", "icon\r"}
+_CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
+_CLUTTER |= {"readme", "license", "licence", "makefile", "md5sums", "sha256sums"}
 
 
 def has_image_extension(name: str) -> bool:
@@ -26,18 +30,24 @@ def name_key(name: str) -> str:
 
 
 def walk_images(root: Path) -> Iterator[str]:
-    """Relative paths with forward slashes, in a fixed order. Files with no extension count as images."""
+    """Relative paths with forward slashes, in a fixed order. Files with no extension, as DICOM often is, count too."""
 
     def walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
         real = folder.resolve()
         if real in above:  # a symbolic link back to an ancestor
             return
-        with os.scandir(folder) as entries:
-            found = sorted((entry.name, entry.is_dir()) for entry in entries if not is_clutter(entry.name))
+        try:
+            with os.scandir(folder) as entries:
+                found = sorted((entry.name, entry.is_dir()) for entry in entries if not is_clutter(entry.name))
+        except PermissionError:
+            if not prefix:
+                raise
+            yield prefix + "*"  # to be reported like any image that cannot be read
+            return
         for name, is_folder in found:
             if is_folder:
                 yield from walk(folder / name, f"{prefix}{name}/", above | {real})
-            elif has_image_extension(name) or "." not in name:
+            elif has_image_extension(name) or "." not in name or name.rpartition(".")[2].isdigit():
                 yield prefix + name
 
     return walk(root, "", frozenset())

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from coral_lightning.data.cache import ImageCache, digest, open_cache, path_digests
-from coral_lightning.data.images import Preprocessing, shared_white_level, usual_white_level
+from coral_lightning.data.images import BY_DEPTH, Preprocessing, shared_white_level
 from coral_lightning.data.labels import label_values, scale_from_labels, scale_from_ranks
 from coral_lightning.data.sources import read_source
 from coral_lightning.data.splits import SIDES, assign_splits, count_leaks
@@ -63,7 +63,7 @@ def preprocessing_for(settings: DatasetSettings, image_size: int) -> Preprocessi
     if window and not (len(window) == 2 and all(0 < share <= 1 for share in window)):
         raise UserError("dataset.window is two shares, of the width and of the height, such as [0.7,0.6].")
     stored = Preprocessing.side_with_margin(image_size) if settings.margin else image_size
-    return Preprocessing(image_size, stored, window, settings.white_level)
+    return Preprocessing(image_size, stored, window, settings.white_level, bool(settings.white_level))
 
 
 def prepare(settings: DatasetSettings, image_size: int) -> PreparedData:
@@ -76,7 +76,12 @@ def prepare(settings: DatasetSettings, image_size: int) -> PreparedData:
     usable, cache, skipped = load_images(source.root, table, preprocessing, settings.skip_bad)
     if preprocessing.white_level is None and (white := shared_white_level(cache.peaks)):
         preprocessing = replace(preprocessing, white_level=white)
-        if any(usual_white_level(peak) != white for peak in cache.peaks[~np.isnan(cache.peaks)]):
+        dim = int((cache.peaks < white / 8).sum())
+        source.notes.append(
+            f"Deep greyscale is scaled so that {white:g} is white (dataset.white_level)."
+            + (f" {dim:,} images stay below an eighth of that." if dim else "")
+        )
+        if any(BY_DEPTH.for_peak(peak) != white for peak in cache.peaks[~np.isnan(cache.peaks)]):
             usable, cache, skipped = load_images(source.root, table, preprocessing, settings.skip_bad)
 
     if skipped and ranks is None:  # a label that only skipped rows carry is no rank

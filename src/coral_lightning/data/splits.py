@@ -43,19 +43,21 @@ def assign_splits(table: pd.DataFrame, settings: DatasetSettings) -> np.ndarray:
 
 
 def count_leaks(table: pd.DataFrame) -> dict[str, Any]:
-    """Held-out images whose pixels or group also occur in training.
+    """Held-out images whose pixels or group also occur on an earlier side.
 
-    A validation split drawn from the training list counts as training for the test images.
+    For the test images, a validation split that was drawn from the given training list counts as training.
     """
-    leaks = {}
-    for side in ("val", "test"):
-        held = table[table["split"] == side]
-        seen = table[((table["split"] == "train") | (table["given_split"] == "train")) & (table["split"] != side)]
-        leaks[side] = {
-            "identical": int(held["digest"].isin(seen["digest"]).sum()),
-            "same_group": int((held["group"].isin(seen["group"]) & (held["group"] != "")).sum()),
+    train, val, test = (table["split"] == side for side in SIDES)
+    drawn = val & (table["given_split"] == "train")
+
+    def overlap(held: pd.Series, seen: pd.Series, suffix: str = "") -> dict[str, int]:
+        digests, groups = table["digest"], table["group"]
+        return {
+            f"identical{suffix}": int(digests[held].isin(digests[seen]).sum()),
+            f"same_group{suffix}": int(groups[held & (groups != "")].isin(groups[seen]).sum()),
         }
-    return leaks
+
+    return {"val": overlap(val, train), "test": overlap(test, train | drawn) | overlap(test, val & ~drawn, "_val")}
 
 
 def _check_shares(settings: DatasetSettings) -> None:

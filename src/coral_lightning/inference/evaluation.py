@@ -1,7 +1,7 @@
 """Running a model over labelled images. Training scores its test split through the same code."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +118,8 @@ def _own_test_split(card: ModelCard, given: DatasetSettings, split: str) -> Sour
         raise UserError("This checkpoint has no test split of its own. Name the images with dataset=...")
     if split not in ("auto", "test"):
         raise UserError(f"split={split} needs dataset=...; without it, the model's own test split is scored.")
-    moved = {key: value for key in ("root", "file", "splits") if (value := getattr(given, key))}
+    defaults = asdict(DatasetSettings())
+    moved = {key: value for key, value in asdict(given).items() if value != defaults[key]}
     if given.file and not given.root and card.dataset["root"] == str(Path(card.dataset["file"] or "").parent):
         moved["root"] = None  # the images lay beside the table, so they have moved with it
     source = read_source(replace(DatasetSettings(**card.dataset), **moved))

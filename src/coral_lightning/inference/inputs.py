@@ -78,7 +78,7 @@ def _load_chunk(
             if framer is None:
                 loaded.append(Loaded(name, _crops(source, preprocessings)))
                 continue
-            faces = framer.frame(decode(source, preprocessings[0].white_level).image)
+            faces = framer.frame(decode(source, preprocessings[0].white).image)
             if not faces:
                 raise BadImage("no face found")
             loaded += [

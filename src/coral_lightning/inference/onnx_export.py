@@ -100,6 +100,7 @@ def _metadata(predictor: Predictor, level: float | None) -> dict[str, str]:
         "interpolation": "Pillow bilinear",
         "centre_crop": [steps.size, steps.size],
         "white_level": steps.white_level,
+        "background": "white",
     }
     entries = {
         "ranks": card.scale.ranks,

@@ -4,6 +4,13 @@ from typing import Any
 
 from coral_lightning.errors import listing
 
+_LEAKS = {
+    "identical": "are identical to a training",
+    "same_group": "share a person or group with a training",
+    "identical_val": "are identical to a validation",
+    "same_group_val": "share a person or group with a validation",
+}
+
 
 def number(value: float | None, style: str = ".3f") -> str:
     return "-" if value is None else format(value, style)
@@ -32,15 +39,10 @@ def data_remarks(data: dict[str, Any]) -> list[str]:
     images = data["images"]
     remarks = ["Images: " + ", ".join(f"{count:,} {side}" for side, count in images.items())]
     for side, leaks in data["leaks"].items():
-        for kind, wording in (
-            ("identical", "are identical to"),
-            ("same_group", "share a person or group with"),
-        ):
-            if count := leaks[kind]:
-                remarks.append(
-                    f"Leak: {count:,} of {images[side]:,} {side} images ({count / images[side]:.1%}) "
-                    f"{wording} a training image."
-                )
+        for kind, count in leaks.items():
+            if count:
+                share = f"{count:,} of {images[side]:,} {side} images ({count / images[side]:.1%})"
+                remarks.append(f"Leak: {share} {_LEAKS[kind]} image.")
     if skipped := [f"{path}: {reason}" for path, reason in data["skipped"].items()]:
         remarks.append(f"Left out {len(skipped):,} bad images (all are in metrics.json):\n{listing(skipped, most=10)}")
     return remarks + data["notes"]

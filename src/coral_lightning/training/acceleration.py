@@ -16,18 +16,6 @@ Forward = Callable[[Tensor], Tensor]
 _IMAGES_TO_REPAY_COMPILING = 4_000_000
 
 
-class _Autocast(nn.Module):
-    """Captured code must not use autocast's cache of weights, which would go stale."""
-
-    def __init__(self, network: nn.Module, dtype: torch.dtype | None) -> None:
-        super().__init__()
-        self.network, self.dtype = network, dtype
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False):
-            return self.network(pixels)
-
-
 CAPTURES: dict[str, Callable[[nn.Module, Tensor], Any]] = {
     "graph": lambda module, sample: torch.cuda.make_graphed_callables(module, (sample.clone(),)),
     "compile": lambda module, sample: torch.compile(
@@ -51,12 +39,26 @@ def accelerate(network: nn.Module, method: str, sample: Tensor, dtype: torch.dty
     """A training forward pass that is fast for batches shaped like `sample`. Leaves the network as it was."""
     if method == "none":
         return network
+
+    def mixed() -> torch.autocast:
+        # The same state at capture and at replay, and no cache of cast weights, which would go stale.
+        return torch.autocast(sample.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+    def gradient(module: nn.Module) -> Tensor:
+        torch.manual_seed(0)
+        module.zero_grad()
+        with mixed():
+            logits = module(sample)
+        logits.sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in module.parameters() if weight.grad is not None])
+
     state = copy.deepcopy(network.state_dict())
     try:
         # The reference runs on a copy, so that the capture is the first to touch the real gradients.
-        expected = _gradient(_Autocast(copy.deepcopy(network), dtype), sample)
-        fast = CAPTURES[method](_Autocast(network, dtype), sample)
-        if not torch.cosine_similarity(expected, _gradient(fast, sample), dim=0) > 0.9:
+        expected = gradient(copy.deepcopy(network))
+        with mixed():
+            fast = CAPTURES[method](nn.Sequential(network), sample)  # a wrapper, as capturing patches its module
+        if not torch.cosine_similarity(expected, gradient(fast), dim=0) > 0.9:
             raise RuntimeError("its gradients differ from the plain network's")
     except torch.OutOfMemoryError:
         raise
@@ -66,11 +68,9 @@ def accelerate(network: nn.Module, method: str, sample: Tensor, dtype: torch.dty
     finally:
         network.load_state_dict(state)
         network.zero_grad()
-    return lambda pixels: fast(pixels.float()) if pixels.shape == sample.shape else network(pixels)
 
+    def forward(pixels: Tensor) -> Tensor:
+        with mixed():
+            return fast(pixels.float()) if pixels.shape == sample.shape else network(pixels)
 
-def _gradient(module: nn.Module, sample: Tensor) -> Tensor:
-    torch.manual_seed(0)
-    module.zero_grad()
-    module(sample).sum().backward()
-    return torch.cat([parameter.grad.flatten() for parameter in module.parameters() if parameter.grad is not None])
+    return forward

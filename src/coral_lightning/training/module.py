@@ -66,13 +66,15 @@ class OrdinalModule(LightningModule):
     def configure_optimizers(self) -> Any:
         fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
         optimizer = create_optimizer(self.network, self.settings.optimizer, self.plan.lr, fused)
-        factor = rate_factor(self.settings.optimizer, int(self.trainer.estimated_stepping_batches))
+        factor = rate_factor(self.settings.optimizer, self.plan.steps)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_train_epoch_start(self) -> None:
         # Dropout then depends on the epoch alone, so resuming needs no stored random state.
         torch.manual_seed(derived_seed(self.settings.seed, self.current_epoch, self.global_rank + 1))
+        if self.current_epoch + 1 == self.plan.epochs:
+            self.trainer.check_val_every_n_epoch = 1  # or the last epoch could never be the best
         self._restart_counters()
 
     def _restart_counters(self) -> None:
@@ -97,7 +99,7 @@ class OrdinalModule(LightningModule):
             update_average(self.averaged, self.network, self.settings.optimizer.average or 0, step)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        if self.global_step == self.trainer.max_steps:
+        if self.global_step == self.plan.steps:
             self.trainer.should_stop = True  # makes Lightning validate, even in the middle of an epoch
 
     def on_validation_epoch_start(self) -> None:

@@ -21,6 +21,7 @@ _STEPS_PER_EPOCH = 32
 class Plan:
     batch_size: int
     epochs: int
+    steps: int
     lr: float
     images_per_device: int  # over the whole run
 
@@ -36,22 +37,33 @@ def make_plan(settings: TrainSettings, images: int, devices: int) -> Plan:
         )
     batch = devices * max(2, math.ceil(min(batch, images) / devices))
 
-    steps = math.ceil(images / batch / (settings.trainer.get("accumulate_grad_batches") or 1))
-    max_steps, epochs = settings.trainer.get("max_steps") or -1, settings.trainer.get("max_epochs")
-    if epochs is None and max_steps > 0:
-        epochs = math.ceil(max_steps / steps)
-    elif epochs is None:
-        epochs = max(settings.optimizer.epochs, math.ceil(settings.optimizer.min_steps / steps))
-    if not isinstance(epochs, int) or epochs < 1:
-        raise UserError(f"trainer.max_epochs={epochs} must be a whole number, at least 1.")
-
+    epochs, steps = _length(settings, math.ceil(images / batch))
     lr = settings.optimizer.lr
     if lr is None:
         reference = settings.backbone.lr if settings.backbone.pretrained else settings.backbone.scratch_lr
         lr = reference * math.sqrt(batch / _REFERENCE_BATCH)
     elif lr <= 0:
         raise UserError(f"optimizer.lr={lr} must be positive.")
-    return Plan(batch, epochs, lr, epochs * images // devices)
+    return Plan(batch, epochs, steps, lr, epochs * images // devices)
+
+
+def _length(settings: TrainSettings, batches: int) -> tuple[int, int]:
+    """The epochs and the optimiser steps of the whole run."""
+    keys = ("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches")
+    epochs, steps, accumulated, limit = (settings.trainer.get(key) for key in keys)
+    epochs, steps = (None if value == -1 else value for value in (epochs, steps))  # Lightning's "no limit"
+    for key, value in zip(keys, (epochs, steps, accumulated), strict=False):
+        if value is not None and not (isinstance(value, int) and value > 0):
+            raise UserError(f"trainer.{key}={value} must be a whole number, at least 1.")
+    if limit is not None:
+        if not isinstance(limit, int | float) or limit <= 0:
+            raise UserError(f"trainer.limit_train_batches={limit} must be a positive count or share.")
+        batches = min(batches, limit) if isinstance(limit, int) else max(1, int(batches * limit))
+    per_epoch = math.ceil(batches / (accumulated or 1))
+    if epochs is None and steps is None:
+        epochs = max(1, settings.optimizer.epochs, math.ceil(settings.optimizer.min_steps / per_epoch))
+    total = min(value for value in (steps, epochs and epochs * per_epoch) if value)
+    return math.ceil(total / per_epoch), total
 
 
 def loss_weights(settings: TrainSettings, counts: Tensor) -> tuple[Tensor, Tensor]:

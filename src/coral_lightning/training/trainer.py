@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from hydra.utils import instantiate
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.accelerators import CUDAAccelerator
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
@@ -18,6 +19,16 @@ from coral_lightning.training.callbacks import DieOnSigterm, EpochEnd, SafeCheck
 from coral_lightning.training.plan import Plan
 
 _IMAGES_TO_REPAY_CUDNN_SEARCH = 500_000
+_UNSUPPORTED = {
+    "sync_batchnorm": "Lightning's conversion removes the activations of many timm models",
+    "val_check_interval": "the model is validated and saved when an epoch ends; see trainer.check_val_every_n_epoch",
+}
+
+
+class _GraphSafeCuda(CUDAAccelerator):
+    def setup(self, trainer: Trainer) -> None:
+        # Lightning would also free cuBLAS's workspaces here, which a captured graph still points to.
+        self.set_nvidia_flags(trainer.local_rank)
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,10 @@ def create_trainer(
     settings: TrainSettings, hardware: Hardware, plan: Plan, run: RunDirectory, validates: bool
 ) -> Trainer:
     options = {key: value for key, value in settings.trainer.items() if value is not None}
+    for key, reason in _UNSUPPORTED.items():
+        if options.get(key):
+            raise UserError(f"Drop trainer.{key}: {reason}.")
+    options.pop("max_steps", None)  # the plan holds it: with Lightning's own limit, a resumed epoch is skipped
     callbacks: list[Callback] = [DieOnSigterm(), EpochEnd(run)]
     if options.pop("enable_progress_bar"):
         callbacks.append(StepProgress())
@@ -80,6 +95,8 @@ def create_trainer(
     if not validates:
         options["limit_val_batches"] = 0
     options |= vars(hardware) | {"max_epochs": plan.epochs}
+    if hardware.accelerator == "cuda":
+        options["accelerator"] = _GraphSafeCuda()
     logger = _create_logger(settings.logger, run)
     try:
         return Trainer(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -24,14 +25,18 @@ def read_table(settings: DatasetSettings) -> Source:
         raise UserError("dataset=table needs dataset.file=FILE, a table that lists paths and labels.")
     file = Path(settings.file)
     root = Path(settings.root) if settings.root else file.parent
-    rows = read_rows(file, settings.sheet)
+    wanted = {role: getattr(settings, f"{role}_column") for role in ("path", "label", *_OPTIONAL)}
+    names = {_column_key(name) for name in wanted.values() if isinstance(name, str) and name != "auto"}
+    rows = read_rows(file, settings.sheet, partial(_holds, names))
     top = list(islice(rows, _HEADER_WITHIN))
     if not root.is_dir():
         raise UserError(f"There is no folder {root}. Set dataset.root to the folder that the paths start from.")
     matcher = PathMatcher(root)
-    wanted = {role: getattr(settings, f"{role}_column") for role in ("path", "label", *_OPTIONAL)}
 
-    header, start = _find_header(file, top, wanted, matcher)
+    if names:
+        header, start = _named_header(file, top, names)
+    else:
+        header, start = _first_data_row(file, top, wanted["path"], wanted["label"], matcher)
     if start == len(top):
         raise UserError(f"{file} lists no images.")
     width = len(header) or min(len(cells) for _, cells in top[start:])
@@ -39,6 +44,7 @@ def read_table(settings: DatasetSettings) -> Source:
     table = _collect(file, chain(top[start:], rows), header, width, places)
     table["path"] = _match_paths(file, table, matcher)
     if "group" in table:
+        _refuse_empty_groups(file, table, is_optional=wanted["group"] == "auto")
         table["group"] = table["group"].map({text: _group_key(text) for text in table["group"].unique()})
     if "split" in table:
         table["split"] = _read_splits(file, table)
@@ -48,6 +54,8 @@ def read_table(settings: DatasetSettings) -> Source:
         for role in _OPTIONAL
         if wanted[role] == "auto" and role in places
     ]
+    if header and not names:
+        notes.append(f"The row {header[:6]} was read as the header.")
     return Source(root, table, notes=notes)
 
 
@@ -55,27 +63,31 @@ def _column_key(name: object) -> str:
     return name_key(re.sub(r"[\s_]+", " ", str(name)).strip())
 
 
-def _find_header(file: Path, top: list[Row], wanted: dict, matcher: PathMatcher) -> tuple[list[str], int]:
-    """The header's cells, if there is one, and the place in `top` where the data starts."""
-    names = [name for name in wanted.values() if isinstance(name, str) and name != "auto"]
-    if names:
-        for place, (_, cells) in enumerate(top):
-            if set(map(_column_key, names)) <= set(map(_column_key, cells)):
-                return cells, place + 1
-        widest = max((cells for _, cells in top), key=lambda cells: sum(map(bool, cells)), default=[])
-        raise UserError(
-            f"{file} has no header with the columns {names}; its first full row is {widest[:12]}. Set "
-            "dataset.path_column and dataset.label_column to names, or both to numbers counted from 0."
-        )
+def _holds(names: set[str], cells: list[str]) -> bool:
+    return names <= set(map(_column_key, cells))
 
-    path, label = wanted["path"], wanted["label"]
+
+def _named_header(file: Path, top: list[Row], names: set[str]) -> tuple[list[str], int]:
+    """The header's cells, and the place in `top` where the data starts."""
     for place, (_, cells) in enumerate(top):
-        if len(cells) <= max(path, label) or not cells[path]:
-            continue
-        is_numbered = parse_number(cells[label]) is not None and cells[:2] != ["0", "1"]
-        if has_image_extension(cells[path]) or is_numbered or matcher.matches(matcher.tidy(cells[path])):
-            above = top[place - 1][1] if place else []
-            return (above if len(above) > max(path, label) and above[path] and above[label] else []), place
+        if _holds(names, cells):
+            return cells, place + 1
+    widest = max((cells for _, cells in top), key=lambda cells: sum(map(bool, cells)), default=[])
+    raise UserError(
+        f"{file} has no header with the columns {sorted(names)}; its first full row is {widest[:12]}. Set "
+        "dataset.path_column and dataset.label_column to names, or both to numbers counted from 0."
+    )
+
+
+def _first_data_row(file: Path, top: list[Row], path: int, label: int, matcher: PathMatcher) -> tuple[list[str], int]:
+    """With numbered columns: the header's cells, if there is one, and the place where the data starts."""
+    above: list[str] = []
+    for place, (_, cells) in enumerate(top):
+        name, value = (cells[column] if 0 <= column < len(cells) else "" for column in (path, label))
+        is_numbered = parse_number(value) is not None and cells[:2] != ["0", "1"]  # pandas' default header
+        if name and (has_image_extension(name) or is_numbered or matcher.matches(matcher.tidy(name))):
+            return above, place
+        above = cells if name and value else []
     raise UserError(f"No row of {file} has an image in column {path} and a label in column {label}, counting from 0.")
 
 
@@ -130,6 +142,16 @@ def _match_paths(file: Path, table: pd.DataFrame, matcher: PathMatcher) -> list[
             raise UserError(f"{file}, row {number}: {written} could be any of {matches}. Write the full name.")
         paths.append(matches[0])
     return paths
+
+
+def _refuse_empty_groups(file: Path, table: pd.DataFrame, is_optional: bool) -> None:
+    """A blank may mean "as above", as under merged cells. Taking it for "alone" would leak."""
+    empty = table["row"][table["group"] == ""].tolist()
+    if empty and not (is_optional and len(empty) == len(table)):
+        raise UserError(
+            f"In {file}, {len(empty):,} rows have no group, such as rows {empty[:10]}. Give each its group, or a "
+            "new name if it stands alone; or check dataset.group_column, whose numbers count from 0."
+        )
 
 
 def _group_key(text: str) -> str:
