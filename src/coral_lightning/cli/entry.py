@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from coral_lightning.errors import UserError, explain
+from coral_lightning.startup import collect_garbage_rarely
 
 _PATH_KEYS = {"input", "output", "model", "runs", "resume", "root", "file", "splits", "sheet", "dir", "faces_like"}
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -27,6 +28,10 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 
 def run_command(name: str, schema: type, task: Callable[[DictConfig], Any]) -> None:
+    if {"-h", "--help"} & set(sys.argv[1:]):  # Hydra would first compose the whole config, three times
+        print(OmegaConf.load(CONF / f"{name}.yaml").hydra.help.template)
+        return
+    collect_garbage_rarely()
     ConfigStore.instance().store(f"{name}_schema", schema)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print a traceback
     sys.argv[1:] = arrange_arguments(sys.argv[1:])

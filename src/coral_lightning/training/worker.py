@@ -14,6 +14,7 @@ from pathlib import Path
 
 from coral_lightning.errors import UserError, explain
 from coral_lightning.runs.directory import RunDirectory
+from coral_lightning.startup import collect_garbage_rarely
 
 JOB_VARIABLE = "CORAL_JOB"
 REFUSED = 2  # exit status of a run that needs more than a restart
@@ -21,6 +22,7 @@ REFUSED = 2  # exit status of a run that needs more than a restart
 
 def main() -> None:
     threading.Thread(target=_die_with_launcher, daemon=True).start()
+    collect_garbage_rarely()
     job = json.loads(os.environ[JOB_VARIABLE])
     run = RunDirectory(Path(job["directory"]))
 
