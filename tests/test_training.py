@@ -3,16 +3,17 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import config_of, graded_folder, metrics_of, noise_image, rows_of
+from helpers import config_of, graded_folder, metrics_of, noise_image, rows_of, synthetic_root
 
 from coral_lightning import load
 from coral_lightning.data.prepare import preprocessing_for
 from coral_lightning.models.network import Architecture, OrdinalNetwork
 from coral_lightning.ordinal.heads import HEADS
-from coral_lightning.settings import DatasetSettings, TrainSettings
+from coral_lightning.settings import DatasetSettings, OptimizerSettings, TrainSettings
 from coral_lightning.training import acceleration, callbacks
-from coral_lightning.training.optimization import update_average
+from coral_lightning.training.optimization import create_optimizer, update_average
 from coral_lightning.training.plan import make_plan
+from coral_lightning.training.refit import fit_biases
 
 
 def same_weights(first, second):
@@ -29,7 +30,7 @@ def test_a_run_writes_the_documented_directory(trained):
     assert test["mae"] == pytest.approx(np.mean([abs(int(row["label"]) - int(row["prediction"])) for row in rows]))
     assert test["n"] == 100 and test["mae"] < test["baseline_mae"] / 2 and test["inconsistencies"] == 0
     history = metrics_of(trained)["training"]["history"]
-    assert metrics_of(trained)["val"]["mae"] == pytest.approx(min(epoch["val_mae"] for epoch in history))
+    assert metrics_of(trained)["val"]["mae"] <= min(epoch["val_mae"] for epoch in history)
     assert len(rows_of(trained / "logs/version_0/metrics.csv")) == len(history) == 3
     assert all(torch.load(trained / name, weights_only=True)["format_version"] for name in ("best.ckpt", "last.ckpt"))
 
@@ -130,8 +131,41 @@ def test_the_last_epoch_is_always_validated(train):
     assert training["steps"] == torch.load(run / "last.ckpt", weights_only=True)["global_step"] == 6
 
 
+@pytest.mark.parametrize("head", HEADS)
+def test_refitting_moves_only_the_biases_to_where_the_labels_are(head):
+    torch.manual_seed(0)
+    layer, ranks = HEADS[head](3, 4), torch.tensor([0] * 100 + [2] * 700 + [3] * 200)
+    weights = layer.linear.weight.clone()
+    fit_biases(layer, torch.zeros(1000, 3), ranks, torch.ones(1000))
+    assert layer.distribution(layer(torch.zeros(1, 3)))[0].tolist() == pytest.approx([0.1, 0, 0.7, 0.2], abs=0.03)
+    assert torch.equal(weights, layer.linear.weight)
+
+
+def test_a_refit_is_kept_only_if_it_helps_on_validation(train):
+    keys = ["dataset.count=500", "trainer.max_epochs=2", "head.ordered=false", "head.start_from_labels=false"]
+    run = train(*keys)
+    metrics, validation = metrics_of(run), [row for row in rows_of(run / "splits.csv") if row["split"] == "val"]
+    assert metrics["training"]["refitted"]
+    assert metrics["val"]["mae"] < min(epoch["val_mae"] for epoch in metrics["training"]["history"])
+    predicted = load(run).predict([synthetic_root(run) / row["path"] for row in validation])["prediction"]
+    assert metrics["val"]["mae"] == pytest.approx((predicted - [int(row["label"]) for row in validation]).abs().mean())
+
+
 def test_tensorboard_logger(train):
     assert list(train("logger=tensorboard", "trainer.max_steps=1").glob("logs/*/events.*"))
+
+
+def test_the_fused_optimiser_takes_the_plain_ones_steps():
+    results = []
+    for fused in (True, False):
+        torch.manual_seed(0)
+        network = OrdinalNetwork(Architecture("tiny", "coral", 5, 16)).to(memory_format=torch.channels_last)
+        optimizer = create_optimizer(network, OptimizerSettings(), 1e-2, fused)
+        network(255 * torch.rand(8, 16, 16, 3)).square().sum().backward()
+        optimizer.step()
+        optimizer.step()
+        results.append(network.state_dict())
+    torch.testing.assert_close(*results)
 
 
 def test_averaging_warms_up_and_keeps_integers():

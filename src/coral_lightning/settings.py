@@ -62,6 +62,7 @@ class HeadSettings:
     name: str = "coral"
     ordered: bool = True  # CORAL only
     start_from_labels: bool = True
+    refit: bool = True
 
 
 @dataclass

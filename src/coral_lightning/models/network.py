@@ -40,8 +40,11 @@ class OrdinalNetwork(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """From (batch, height, width, 3) in 0..255 to the head's logits."""
+        return self.head(self.features(pixels))
+
+    def features(self, pixels: Tensor) -> Tensor:
         images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)  # channels-last without a copy
-        return self.head(self.backbone((images - self.mean) / self.std))
+        return self.backbone((images - self.mean) / self.std)
 
     @torch.no_grad()
     def check_image_size(self) -> None:

@@ -1,7 +1,8 @@
 """Split-conformal intervals around a prediction.
 
-A rank's plausibility is the probability of that rank or any rank farther from the prediction on its side.
-It falls on both sides, so the ranks above a threshold are contiguous and contain the prediction.
+A rank's plausibility falls with its distance from the distribution's mean, in standard deviations, counted away
+from the prediction. So the ranks above a threshold are contiguous and contain the prediction. Tail probabilities
+would do too, but they lean on the outermost thresholds, which are the worst fitted, and give wider intervals.
 """
 
 import math
@@ -16,10 +17,10 @@ DEFAULT_LEVEL = 0.9
 
 def plausibility(distribution: Tensor, predicted: Tensor) -> Tensor:
     ranks = torch.arange(distribution.shape[1], device=distribution.device)
-    at_most = distribution.cumsum(1)
-    at_least = distribution.flip(1).cumsum(1).flip(1)
-    tails = torch.where(ranks < predicted[:, None], at_most, at_least).clamp(max=1.0)
-    return torch.where(ranks == predicted[:, None], 1.0, tails)
+    deviations = ranks - (distribution * ranks).sum(1, keepdim=True)
+    spread = (distribution * deviations**2).sum(1, keepdim=True).clamp(min=1e-6).sqrt()
+    outward = deviations * (ranks - predicted[:, None]).float().sign() / spread
+    return 1 / (1 + outward.clamp(min=0))
 
 
 def calibration_scores(distribution: Tensor, predicted: Tensor, true: Tensor) -> Tensor:

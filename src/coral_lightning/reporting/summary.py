@@ -67,7 +67,8 @@ def terminal_summary(metrics: dict[str, Any]) -> str:
         shown = [f"{value} {scores['mae']:.2f} (n={scores['n']:,})" for value, scores in parts.items()]
         lines.append(f"MAE by {name}: {', '.join(shown[:12])}{', ...' if len(shown) > 12 else ''}")
     if training := metrics.get("training"):
-        lines.append(f"Epoch {training['best_epoch']} of {len(training['history'])} was kept.")
+        refitted = ", with its biases refitted" if training["refitted"] else ""
+        lines.append(f"Epoch {training['best_epoch']} of {len(training['history'])} was kept{refitted}.")
     lines += data_remarks(metrics["data"])[1:]
     lines += [f"WARNING: {warning}" for warning in warnings_of(test)]
     return "\n".join(lines)

@@ -12,6 +12,7 @@ from coral_lightning.data.images import Preprocessing
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.files import replacing
 from coral_lightning.models.network import Architecture, OrdinalNetwork
+from coral_lightning.ordinal.outputs import read_logits
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.directory import BEST
 
@@ -41,6 +42,7 @@ class ModelCard:
     test_images: Tensor = field(default_factory=_no_digests)
     fingerprints: dict[str, int] = field(default_factory=dict)
     validation: dict[str, Tensor] | None = None  # logits, ranks and images: intervals are calibrated on these
+    refitted: bool | None = None  # whether refitting the biases was kept; None until it has been tried
     history: list[dict[str, Any]] = field(default_factory=list)  # one entry per epoch up to these weights
 
     def decoding_cost(self, decoding: str | None = None) -> Tensor | None:
@@ -53,6 +55,14 @@ class ModelCard:
 class Model:
     card: ModelCard
     network: OrdinalNetwork
+
+    def validation_mae(self) -> float | None:
+        card = self.card
+        if card.validation is None:
+            return None
+        predicted = read_logits(self.network.head, card.validation["logits"], card.decoding_cost()).predicted
+        values = torch.tensor(card.scale.values)
+        return (values[predicted] - values[card.validation["ranks"]]).abs().mean().item()
 
 
 def pack(model: Model) -> dict[str, Any]:

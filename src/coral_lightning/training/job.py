@@ -21,6 +21,7 @@ from coral_lightning.training.module import OrdinalModule
 from coral_lightning.training.new_model import new_model
 from coral_lightning.training.optimization import check_optimizer
 from coral_lightning.training.plan import make_plan
+from coral_lightning.training.refit import refit_biases
 from coral_lightning.training.trainer import choose_hardware, create_trainer
 
 
@@ -57,10 +58,13 @@ def run_job(settings: TrainSettings, run: RunDirectory) -> None:
         return
 
     # One process scores the saved file just as predict would, so each test image counts exactly once.
+    if settings.head.refit:
+        refit_biases(run.best, data, module.class_weights.cpu(), device)
     predictor = Predictor([load_model(run.best)], device=str(device))
     predictions, test = score_cached(predictor, data.side("test"), data.scale, {data.preprocessing: data.pixels})
     training = asdict(plan) | {
         "best_epoch": predictor.models[0].card.history[-1]["epoch"],
+        "refitted": bool(predictor.models[0].card.refitted),
         "hardware": str(hardware),
         "seconds": time.perf_counter() - started,
         "history": module.card.history,

@@ -11,7 +11,6 @@ from torch import Tensor
 from coral_lightning.data.batches import derived_seed
 from coral_lightning.errors import UserError
 from coral_lightning.models.network import OrdinalNetwork
-from coral_lightning.ordinal.outputs import read_logits
 from coral_lightning.runs.checkpoint import Model, ModelCard, card_of, pack
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.acceleration import Forward, accelerate, choose_acceleration
@@ -64,7 +63,7 @@ class OrdinalModule(LightningModule):
         self._training_forward: Forward = forward.__call__  # type: ignore[operator]  # not a second submodule
 
     def configure_optimizers(self) -> Any:
-        fused = self.device.type == "cuda" and not self.trainer.gradient_clip_val
+        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
         optimizer = create_optimizer(self.network, self.settings.optimizer, self.plan.lr, fused)
         factor = rate_factor(self.settings.optimizer, self.plan.steps)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
@@ -130,7 +129,7 @@ class OrdinalModule(LightningModule):
         record = {
             "epoch": self.current_epoch + 1,
             "train_loss": loss.item(),
-            "val_mae": self._validation_mae(),
+            "val_mae": Model(self.card, self.shipped).validation_mae(),
             "seconds": seconds,
             "images_per_second": self._images * self.trainer.world_size / (seconds - self._val_seconds),
         }
@@ -146,13 +145,6 @@ class OrdinalModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.card = card_of(checkpoint)
-
-    def _validation_mae(self) -> float | None:
-        if self.card.validation is None:
-            return None
-        outputs = read_logits(self.shipped.head, self.card.validation["logits"], self.card.decoding_cost())
-        values = torch.tensor(self.card.scale.values)
-        return (values[outputs.predicted] - values[self.card.validation["ranks"]]).abs().mean().item()
 
     def _from_all_ranks(self, tensor: Tensor) -> Tensor:
         gathered = self.trainer.strategy.all_gather(tensor.detach().to(self.device))
