@@ -22,7 +22,7 @@ def images(work: Path, count: int) -> list[object]:
     folder = generate_images(work / "images", count, side=64)
     use_fresh_cache(work)
     keys = ["dataset=utkface", f"dataset.root={folder}", "backbone=tiny", "image_size=120", "trainer.max_steps=20"]
-    run, _ = train(work / "run", *keys)
+    run, _ = train(work / "run", *keys, "head.refit=false")
     started = time.perf_counter()
     paths = prepare(DatasetSettings("utkface", str(folder), margin=True), 120).table["path"].tolist()
     prepared = time.perf_counter()

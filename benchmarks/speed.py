@@ -133,7 +133,7 @@ def backbones(work: Path) -> None:
     rows = []
     for name in ("vgg16", "inception_v3"):
         keys = ["dataset=utkface", f"dataset.root={folder}", "backbone.pretrained=false", "trainer.max_epochs=2"]
-        _, metrics = train(work / name, *keys, f"backbone={name}")
+        _, metrics = train(work / name, *keys, f"backbone={name}", "head.refit=false")
         rows.append([name, metrics["training"]["batch_size"], f"{steady_rate(metrics):,.1f}"])
         shutil.rmtree(work / name)
     print_table(["Training", "Batch", "images/s"], rows)
@@ -148,7 +148,7 @@ def main() -> None:
         work = Path(folder)
         use_fresh_cache(work)
         images = generate_images(work / "images", TRAINING_IMAGES)
-        data = ["dataset=utkface", f"dataset.root={images}", "backbone.pretrained=false"]
+        data = ["dataset=utkface", f"dataset.root={images}", "backbone.pretrained=false", "head.refit=false"]
         if "training" in sections:
             training(work, data)
         elif {"prediction", "commands"} & set(sections):

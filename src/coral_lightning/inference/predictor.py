@@ -58,9 +58,7 @@ class Predictor:
         self.cost = costs[0]
         self.device = _choose_device(device)
         self._bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(self.device.type))
-        largest = max(model.card.preprocessing.size for model in models)
-        pixels_per_batch = (32 if self.device.type == "cpu" else 256) * 120**2
-        self.batch_size = min(256, max(1, pixels_per_batch // largest**2))
+        self.batch_size = inference_batch_size(self.device, max(model.card.preprocessing.size for model in models))
         for model in models:
             model.network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -200,6 +198,11 @@ def load(
     """Open a run directory or a checkpoint, or a list of them as an ensemble. Needs no network and no data."""
     paths = [model] if isinstance(model, str | os.PathLike) else model
     return Predictor([load_model(Path(path).expanduser()) for path in paths], device, precision, flip, decoding)
+
+
+def inference_batch_size(device: torch.device, image_size: int) -> int:
+    pixels_per_batch = (32 if device.type == "cpu" else 256) * 120**2
+    return min(256, max(1, pixels_per_batch // image_size**2))
 
 
 def _choose_device(name: str) -> torch.device:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from coral_lightning.data.batches import EvaluationBatches, PixelStore
 from coral_lightning.data.prepare import PreparedData
-from coral_lightning.inference.predictor import Predictor
+from coral_lightning.inference.predictor import inference_batch_size
 from coral_lightning.models.precision import true_fp32
 from coral_lightning.ordinal.heads import OrdinalHead
 from coral_lightning.progress import progress_bar
@@ -55,11 +55,12 @@ def fit_biases(head: OrdinalHead, features: Tensor, ranks: Tensor, weights: Tens
 
 @torch.no_grad()
 def _features(model: Model, data: PreparedData, slots: np.ndarray, device: torch.device) -> Tensor:
-    batch_size = Predictor([model], str(device)).batch_size  # also moves the network to the device
+    network = model.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    batch_size = inference_batch_size(device, data.preprocessing.size)
     store = PixelStore(data.pixels, device, may_upload=False)
     features = []
     with true_fp32(), progress_bar("Refitting", len(slots)) as progress:
         for pixels, _ in EvaluationBatches(store, torch.tensor(slots), batch_size, data.preprocessing):
-            features.append(model.network.features(pixels).cpu())
+            features.append(network.features(pixels).cpu())
             progress.update(len(pixels))
     return torch.cat(features)
