@@ -41,7 +41,7 @@ class _Decoder(nn.Module):
 
 def export_onnx(predictor: Predictor, file: Path, level: float) -> float:
     """Keep the file only if onnxruntime agrees with PyTorch. Returns their largest difference in probability."""
-    module = _Decoder(predictor, level).eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    module = _Decoder(predictor, level).eval().to(memory_format=torch.contiguous_format)
     pixels = _probe_images(predictor.models[0].card.preprocessing.size)
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
