@@ -20,6 +20,11 @@ from coral_lightning.runs.directory import RunDirectory
 from coral_lightning.training.worker import JOB_VARIABLE, REFUSED
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_WORKER_DEFAULTS = {
+    "HF_HUB_VERBOSITY": "error",
+    # With OpenMP's default busy-waiting, two runs that share the cores each slow down many times over.
+    "GOMP_SPINCOUNT": "5000",
+}
 
 
 def train(config: DictConfig) -> float | None:
@@ -66,7 +71,7 @@ def _supervise(run: RunDirectory, config: dict[str, Any]) -> None:
     job = json.dumps({"directory": str(run.path), "config": config})
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "coral_lightning.training.worker"],
-        env={"HF_HUB_VERBOSITY": "error", **os.environ, JOB_VARIABLE: job},
+        env={**_WORKER_DEFAULTS, **os.environ, JOB_VARIABLE: job},
         stdin=subprocess.PIPE,
         process_group=0,
     ) as worker:
