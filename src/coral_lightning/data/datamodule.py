@@ -31,7 +31,7 @@ class OrdinalDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         if self.trainer.world_size > 1:
-            fingerprints = self.data.fingerprints()
+            fingerprints = self.data.fingerprints
             if self.trainer.strategy.broadcast(fingerprints) != fingerprints:
                 raise UserError("The nodes see different data. Give them all the same images and labels.")
 

@@ -1,6 +1,7 @@
 """The steps that all datasets share: read labels, decode and check images, split."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class PreparedData:
     def training_counts(self) -> np.ndarray:
         return np.bincount(self.side("train")["rank"], minlength=len(self.scale))
 
+    @cached_property
     def fingerprints(self) -> dict[str, int]:
         """One number per aspect of the data, so that a change can be named."""
         return {
@@ -52,7 +54,7 @@ class PreparedData:
             "leaks": count_leaks(self.table),
             "skipped": self.skipped,
             "notes": self.notes,
-            "fingerprints": {name: f"{value:x}" for name, value in self.fingerprints().items()},
+            "fingerprints": {name: f"{value:x}" for name, value in self.fingerprints.items()},
         }
 
 

@@ -57,9 +57,9 @@ def run_job(settings: TrainSettings, run: RunDirectory) -> None:
     if not is_first_rank:
         return
 
-    # One process scores the saved file just as predict would, so each test image counts exactly once.
     if settings.head.refit:
         refit_biases(run.best, data, module.class_weights.cpu(), device)
+    # One process scores the saved file just as predict would, so each test image counts exactly once.
     predictor = Predictor([load_model(run.best)], device=str(device))
     predictions, test = score_cached(predictor, data.side("test"), data.scale, {data.preprocessing: data.pixels})
     training = asdict(plan) | {
@@ -78,7 +78,7 @@ def _refuse_changed_data(run: RunDirectory, data: PreparedData) -> None:
     if saved is None:
         return
     before = card_of(read_checkpoint(saved)).fingerprints
-    for aspect, fingerprint in data.fingerprints().items():
+    for aspect, fingerprint in data.fingerprints.items():
         if before[aspect] != fingerprint:
             raise UserError(
                 f"The data under {data.root} has changed since this run started: the {aspect}. "

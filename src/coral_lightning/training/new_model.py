@@ -43,7 +43,7 @@ def new_model(settings: TrainSettings, data: PreparedData, is_resumed: bool) -> 
         training_images=torch.tensor(np.unique(data.side("train")["digest"])),
         test_paths=torch.tensor(path_digests(test["path"].tolist())),
         test_images=torch.tensor(test["digest"].to_numpy()),
-        fingerprints=data.fingerprints(),
+        fingerprints=data.fingerprints,
     )
     card.decoding_cost()  # refuses an unknown rule before training, not after
     torch.manual_seed(settings.seed)
