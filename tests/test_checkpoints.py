@@ -12,6 +12,7 @@ from PIL import Image
 from torchvision.transforms import functional
 
 from coral_lightning import UserError, load
+from coral_lightning.models.network import Architecture, OrdinalNetwork, restore_network
 from coral_lightning.runs.checkpoint import write_checkpoint
 
 VERSION_1 = ROOT / "tests/fixtures/run_v1"
@@ -32,6 +33,20 @@ def test_a_version_1_run_still_resumes(cli, tmp_path):
     run = shutil.copytree(VERSION_1, tmp_path / "run")
     (run / "metrics.json").unlink()
     assert not cli("train", f"resume={run}").error and (run / "metrics.json").exists()
+
+
+@pytest.mark.parametrize("backbone", ["tiny", "resnet10t", "convnext_atto", "test_vit", "levit_128s"])
+def test_a_restored_network_computes_the_stored_one(backbone):
+    """LeViT has buffers that its state dict leaves out."""
+    architecture, pixels = Architecture(backbone, "coral", 5, 64), 255 * torch.rand(2, 64, 64, 3)
+    stored = OrdinalNetwork(architecture, zero_init_residual=False).eval()
+    assert torch.equal(restore_network(architecture, stored.state_dict()).eval()(pixels), stored(pixels))
+
+
+def test_loading_draws_no_random_weights(trained):
+    before = torch.get_rng_state()
+    load(trained)
+    assert torch.equal(before, torch.get_rng_state())
 
 
 class Payload:

@@ -1,9 +1,12 @@
 """The whole model as a plain module: pixels, normalisation, backbone, head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.models.backbones import create_backbone
@@ -57,6 +60,25 @@ class OrdinalNetwork(nn.Module):
             ) from error
         finally:
             self.train(was_training)
+
+
+def restore_network(architecture: Architecture, weights: dict[str, Tensor]) -> OrdinalNetwork:
+    """A network that takes over `weights`, without first drawing random ones."""
+    with _SkipRandomStart():
+        network = OrdinalNetwork(architecture)
+    network.load_state_dict(weights, assign=True)
+    return network.float()
+
+
+class _SkipRandomStart(TorchFunctionMode):
+    """Building on the meta device would also drop the buffers that many timm models do not store."""
+
+    _DRAWS = frozenset([Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_])
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._DRAWS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 def _create_head(architecture: Architecture, width: int) -> OrdinalHead:

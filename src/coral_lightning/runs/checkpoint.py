@@ -11,7 +11,7 @@ from torch import Tensor
 from coral_lightning.data.images import Preprocessing
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.files import replacing
-from coral_lightning.models.network import Architecture, OrdinalNetwork
+from coral_lightning.models.network import Architecture, OrdinalNetwork, restore_network
 from coral_lightning.ordinal.outputs import read_logits
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.directory import BEST
@@ -137,8 +137,7 @@ def load_model(path: Path) -> Model:
     content = read_checkpoint(path / BEST if path.is_dir() else path)
     try:
         card = card_of(content)
-        network = OrdinalNetwork(card.architecture)
-        network.load_state_dict(content["weights"])
+        network = restore_network(card.architecture, content["weights"])
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(f"{path} is incomplete, or its weights do not fit the installed timm: {error}") from error
     return Model(card, network.eval())
