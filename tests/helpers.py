@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from PIL import Image
 
@@ -65,3 +66,8 @@ def graded_folder(root, labels, per_label=12, seed=0):
         for number in range(per_label):
             draw(1 + 9 * step / max(1, len(labels) - 1), random).save(root / str(label) / f"{step}_{number}.png")
     return root
+
+
+def same_weights(first, second, checkpoint="last.ckpt"):
+    weights = [torch.load(run / checkpoint, weights_only=True)["weights"] for run in (first, second)]
+    return all(torch.equal(tensor, weights[1][name]) for name, tensor in weights[0].items())

@@ -3,22 +3,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import config_of, graded_folder, metrics_of, noise_image, rows_of, synthetic_root
+from helpers import config_of, graded_folder, metrics_of, noise_image, rows_of, same_weights, synthetic_root
 
 from coral_lightning import load
 from coral_lightning.data.prepare import preprocessing_for
 from coral_lightning.models.network import Architecture, OrdinalNetwork
 from coral_lightning.ordinal.heads import HEADS
 from coral_lightning.settings import DatasetSettings, OptimizerSettings, TrainSettings
-from coral_lightning.training import acceleration, callbacks
 from coral_lightning.training.optimization import create_optimizer, update_average
 from coral_lightning.training.plan import make_plan
 from coral_lightning.training.refit import fit_biases
-
-
-def same_weights(first, second):
-    weights = [torch.load(run / "last.ckpt", weights_only=True)["weights"] for run in (first, second)]
-    return all(torch.equal(tensor, weights[1][name]) for name, tensor in weights[0].items())
 
 
 def test_a_run_writes_the_documented_directory(trained):
@@ -175,115 +169,3 @@ def test_averaging_warms_up_and_keeps_integers():
         current.weight.data.fill_(value)
         update_average(averaged, current, 0.99, step)
     assert averaged.weight.item() == pytest.approx(15) and averaged.num_batches_tracked == 53
-
-
-class Killed(BaseException):
-    pass
-
-
-@pytest.fixture
-def interrupted(train, monkeypatch, tmp_path):
-    """A run that dies just before its n-th checkpoint write."""
-
-    def call(writes, *overrides):
-        remaining, write = iter(range(writes)), callbacks.write_checkpoint
-
-        def dying(*arguments):
-            if next(remaining, None) is None:
-                raise Killed
-            write(*arguments)
-
-        with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(callbacks, "write_checkpoint", dying)
-            train(*overrides)
-        return tmp_path / "run"
-
-    return call
-
-
-@pytest.mark.parametrize(("writes", "limit"), [(0, "epochs=3"), (1, "epochs=3"), (2, "steps=12"), (3, "epochs=3")])
-def test_resume_is_exact(train, cli, interrupted, writes, limit):
-    keys = [f"trainer.max_{limit}", "optimizer.average=0.9", "dataset.count=100"]
-    whole, run = train(*keys, name="whole"), interrupted(writes, *keys)
-    assert not cli("train", f"resume={run}").error
-    assert same_weights(whole, run)
-    assert (whole / "predictions.csv").read_text() == (run / "predictions.csv").read_text()
-    assert [epoch["epoch"] for epoch in metrics_of(run)["training"]["history"]] == [1, 2, 3]
-
-
-@pytest.mark.parametrize("limit", ["trainer.max_epochs=2", "trainer.max_steps=3"])
-def test_resume_after_the_last_epoch_only_scores_and_then_does_nothing(train, cli, limit):
-    run = train(limit, "dataset.count=100")
-    expected, saved = (run / "predictions.csv").read_text(), (run / "last.ckpt").stat().st_mtime_ns
-    (run / "metrics.json").unlink()
-    assert not cli("train", f"resume={run}").error
-    assert (run / "predictions.csv").read_text() == expected and (run / "last.ckpt").stat().st_mtime_ns == saved
-    assert "already finished" in cli("train", f"resume={run}").out
-
-
-def test_resume_follows_moved_data_but_refuses_changes(cli, interrupted, tmp_path):
-    run = interrupted(2, "dataset=folder", f"dataset.root={graded_folder(tmp_path / 'old', [1, 2])}")
-    assert "cannot apply" in cli("train", f"resume={run}", "seed=5").error
-    shutil.copytree(tmp_path / "old", tmp_path / "new")
-    noise_image(tmp_path / "old/1/0_0.png", 1)
-    assert "content of the images" in cli("train", f"resume={run}").error
-    assert not cli("train", f"resume={run}", "dataset.root=new").error
-
-
-def test_divergence_stops_the_run_and_keeps_the_best_checkpoint(cli, monkeypatch, tmp_path):
-    losses = HEADS["coral"].losses
-
-    def failing(*arguments):
-        return losses(*arguments) * (torch.nan if (tmp_path / "run/last.ckpt").exists() else 1)
-
-    monkeypatch.setattr(HEADS["coral"], "losses", failing)
-    assert "diverged in epoch 2" in cli("train", "experiment=smoke", "hydra.run.dir=run").error
-    assert len(load(tmp_path / "run").models[0].card.history) == 1 and not (tmp_path / "run/metrics.json").exists()
-
-
-def refusing(module, sample):
-    module(sample)
-    raise RuntimeError("cannot capture")
-
-
-class Negated(torch.nn.Sequential):
-    def forward(self, pixels):
-        return -super().forward(pixels)
-
-
-@pytest.mark.parametrize("capture", [refusing, lambda module, sample: Negated(module)])
-def test_a_failed_or_wrong_capture_falls_back_and_leaves_no_trace(monkeypatch, capture):
-    network = OrdinalNetwork(Architecture("tiny", "coral", 5, 16))
-    before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
-    monkeypatch.setitem(acceleration.CAPTURES, "graph", capture)
-    assert acceleration.accelerate(network, "graph", 255 * torch.rand(4, 16, 16, 3), None) is network
-    torch.testing.assert_close(network.state_dict(), before)
-    assert all(parameter.grad is None for parameter in network.parameters())
-
-
-def test_a_captured_step_trains_like_the_plain_one_with_a_short_last_batch(train, monkeypatch):
-    shapes = []
-
-    def capture(module, sample):
-        module.register_forward_pre_hook(lambda _, inputs: shapes.append(len(inputs[0])))
-        return module
-
-    monkeypatch.setitem(acceleration.CAPTURES, "graph", capture)
-    keys = ["fill_last_batch=false", "dataset.count=100", "trainer.accelerator=cpu"]
-    assert same_weights(train(*keys, name="plain"), train(*keys, "acceleration=graph"))
-    assert shapes == [16] * 9
-
-
-@pytest.mark.slow
-def test_a_compiled_network_computes_the_plain_function():
-    network, pixels = OrdinalNetwork(Architecture("tiny", "coral", 5, 16)), 255 * torch.rand(8, 16, 16, 3)
-    fast = acceleration.accelerate(network, "compile", pixels.flip(0), None)
-    assert fast is not network
-    network.head.linear.weight.data.mul_(2)
-    for batch in (pixels, pixels[:3]):
-        torch.testing.assert_close(fast(batch), network(batch), atol=1e-3, rtol=1e-3)
-
-
-def test_compilation_is_chosen_only_for_long_gpu_runs():
-    cases = [("cuda", 100_000, False), ("cuda", 10**7, False), ("cuda", 10**7, True), ("cpu", 10**7, False)]
-    assert [acceleration.choose_acceleration("auto", *case) for case in cases] == ["graph", "compile", "none", "none"]

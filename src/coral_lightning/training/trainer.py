@@ -19,6 +19,8 @@ from coral_lightning.training.callbacks import DieOnSigterm, EpochEnd, SafeCheck
 from coral_lightning.training.plan import Plan
 
 _IMAGES_TO_REPAY_CUDNN_SEARCH = 500_000
+# On a GPU, writing the checkpoints can take longer than an epoch.
+SECONDS_BETWEEN_SAVES = {"cuda": 10.0}
 _UNSUPPORTED = {
     "sync_batchnorm": "Lightning's conversion removes the activations of many timm models",
     "val_check_interval": "the model is validated and saved when an epoch ends; see trainer.check_val_every_n_epoch",
@@ -81,7 +83,7 @@ def create_trainer(
         if options.get(key):
             raise UserError(f"Drop trainer.{key}: {reason}.")
     options.pop("max_steps", None)  # the plan holds it: with Lightning's own limit, a resumed epoch is skipped
-    callbacks: list[Callback] = [DieOnSigterm(), EpochEnd(run)]
+    callbacks: list[Callback] = [DieOnSigterm(), EpochEnd(run, SECONDS_BETWEEN_SAVES.get(hardware.accelerator, 0))]
     if options.pop("enable_progress_bar"):
         callbacks.append(StepProgress())
     plugins: list[Any] = [SafeCheckpointIO()]
