@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/python -m pytest -n 2
+# These tests compare runs bit for bit, which a GPU does not give by default.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-slow test-gpu lint bench bench-accuracy bench-scale clean
+.PHONY: demo test test-slow test-gpu lint bench bench-accuracy bench-all bench-scale clean
 
 demo: $(INSTALLED)
 	$(BIN)/coral-lightning train experiment=demo
@@ -28,6 +29,9 @@ bench: $(INSTALLED)
 
 bench-accuracy: $(INSTALLED)
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+bench-all: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -9,8 +9,7 @@ import time
 
 import psutil
 import pytest
-import torch
-from helpers import command, config_of, metrics_of, rows_of, run_process
+from helpers import command, config_of, metrics_of, rows_of, run_process, same_weights
 
 SMOKE = ["experiment=smoke", "trainer.accelerator=cpu"]
 
@@ -72,21 +71,34 @@ def test_a_signal_stops_every_rank(tmp_path, victim, number):
     wait_for(lambda: all(map(is_gone, ranks)), 10)
 
 
+def kill_and_resume(run, *keys):
+    process, ranks = start(run, *keys)
+    process.kill()
+    process.communicate(timeout=30)
+    wait_for(lambda: all(map(is_gone, ranks)), 10)
+    assert not (run / "metrics.json").exists()
+    result = run_process("train", f"resume={run}")
+    assert result.returncode == 0 and "without acceleration" not in result.stderr, result.stderr
+    return run
+
+
 @pytest.mark.slow
 def test_two_devices_resume_exactly_after_sigkill_and_match_one(tmp_path, train):
     keys = ["trainer.max_epochs=10", "optimizer.average=0.9", "batch_size=32"]
     assert run_process("train", *SMOKE, *keys, "trainer.devices=2", "hydra.run.dir=whole", cwd=tmp_path).returncode == 0
-    process, ranks = start(tmp_path / "cut", *keys, "trainer.devices=2")
-    process.kill()
-    process.communicate(timeout=30)
-    wait_for(lambda: all(map(is_gone, ranks)), 10)
-    assert not (tmp_path / "cut/metrics.json").exists()
-    assert run_process("train", "resume=cut", cwd=tmp_path).returncode == 0
-    whole, cut = (torch.load(tmp_path / name / "last.ckpt", weights_only=True)["weights"] for name in ("whole", "cut"))
-    torch.testing.assert_close(whole, cut, atol=0, rtol=0)
-    assert rows_of(tmp_path / "whole/predictions.csv") == rows_of(tmp_path / "cut/predictions.csv")
-    one, two = (metrics_of(run)["test"]["mae"] for run in (train(*keys), tmp_path / "whole"))
+    whole, cut = tmp_path / "whole", kill_and_resume(tmp_path / "cut", *keys, "trainer.devices=2")
+    assert same_weights(whole, cut) and rows_of(whole / "predictions.csv") == rows_of(cut / "predictions.csv")
+    one, two = (metrics_of(run)["test"]["mae"] for run in (train(*keys), whole))
     assert two == pytest.approx(one, abs=0.15)
+
+
+@pytest.mark.slow
+def test_compiling_keeps_the_losses_on_two_devices_with_a_resume_and_a_short_last_batch(tmp_path):
+    keys = ["trainer.max_epochs=10", "trainer.devices=2", "batch_size=32", "fill_last_batch=false"]
+    assert run_process("train", *SMOKE, *keys, "hydra.run.dir=plain", cwd=tmp_path).returncode == 0
+    runs = tmp_path / "plain", kill_and_resume(tmp_path / "compiled", *keys, "acceleration=compile")
+    plain, compiled = ([epoch["train_loss"] for epoch in metrics_of(run)["training"]["history"]] for run in runs)
+    assert compiled == pytest.approx(plain, rel=0.02)
 
 
 @pytest.mark.slow

@@ -44,6 +44,16 @@ def test_resume_is_exact(train, cli, interrupted, writes, limit):
     assert [epoch["epoch"] for epoch in metrics_of(run)["training"]["history"]] == [1, 2, 3]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["graph", "compile"])
+def test_resume_is_exact_on_the_gpus_fast_paths(train, cli, interrupted, method):
+    keys = [f"acceleration={method}", "trainer.max_epochs=3", "trainer.deterministic=true", "fill_last_batch=false"]
+    whole, run = train(*keys, name="whole"), interrupted(2, *keys)
+    resumed = cli("train", f"resume={run}")
+    assert not resumed.error and "without acceleration" not in resumed.err
+    assert same_weights(whole, run)
+
+
 @pytest.mark.parametrize("limit", ["trainer.max_epochs=2", "trainer.max_steps=3"])
 def test_resume_after_the_last_epoch_only_scores_and_then_does_nothing(train, cli, limit):
     run = train(limit, "dataset.count=100")
