@@ -1,14 +1,22 @@
-"""Each recipe and head on the paper's UTKFace split, over three seeds. Meant for a GPU; run it again to continue.
-
-With no network, put resnet34.tv_in1k.safetensors and convnext_tiny.fb_in22k.safetensors in --weights.
-"""
+"""Each recipe and head on the paper's UTKFace split, over three seeds. Meant for a GPU; run it again to continue."""
 
 import argparse
-import json
 import statistics
+import tempfile
+from operator import itemgetter
 from pathlib import Path
 
-from benchmarks.measuring import command, measure, print_hardware, print_table, use_fresh_cache
+from benchmarks.measuring import (
+    command,
+    measure,
+    median_and_range,
+    print_hardware,
+    print_table,
+    read_metrics,
+    train,
+    use_fresh_cache,
+)
+from coral_lightning.runs.directory import RunDirectory
 
 RESNET, CONVNEXT = "resnet34.tv_in1k", "convnext_tiny.fb_in22k"
 SEEDS = (0, 1, 2)
@@ -23,58 +31,88 @@ RECIPES = {
     "accurate": (["experiment=accurate"], CONVNEXT),
     "paper": (["experiment=paper"], None),
 }
+MIRRORED = ("default", "scratch")
+ENSEMBLE = ("default", "accurate")
 
 
-def scores(folder: Path, side: str) -> float:
-    return json.loads((folder / "metrics.json").read_text())[side]["mae"]
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--root", required=True, help="the UTKFace images")
-    parser.add_argument("--splits", required=True, help="the paper's split files")
-    parser.add_argument("--weights", type=Path)
+def parse_options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--root", type=Path, required=True, help="the UTKFace images")
+    parser.add_argument("--splits", type=Path, required=True, help="the paper's split files")
+    parser.add_argument(
+        "--weights", type=Path, help=f"for use with no network: holds {RESNET}.safetensors and {CONVNEXT}.safetensors"
+    )
     parser.add_argument("--output", type=Path, default=Path("outputs/accuracy"))
     parser.add_argument("--only", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("keys", nargs="*", help="further overrides for every run")
     options = parser.parse_args()
-    print_hardware()
-    options.output.mkdir(parents=True, exist_ok=True)
-    rows = []
-    for name in options.only:
-        keys, weights = RECIPES[name]
-        keys = [
-            "dataset=utkface",
-            f"dataset.root={options.root}",
-            f"dataset.splits={options.splits}",
-            *keys,
-            *options.keys,
-        ]
-        if weights and options.weights:
-            keys.append(f"backbone.pretrained={options.weights / weights}.safetensors")
-        runs, times = [options.output / name / str(seed) for seed in SEEDS], []
-        for seed, run in zip(SEEDS, runs, strict=True):
-            if "cold" in name:
-                use_fresh_cache(options.output)
-            if run.exists():
-                measure(command("train", f"resume={run}"))
-            else:
-                times.append(measure(command("train", *keys, f"seed={seed}", f"hydra.run.dir={run}")).seconds)
-        errors = [spread([scores(run, side) for run in runs]) for side in ("val", "test")]
-        rows.append([name, *errors, f"{statistics.median(times):.0f}" if times else "-"])
+    for path in (options.root, options.splits, *(weights_file(name, options) for name in options.only)):
+        if path and not path.exists():
+            parser.error(f"there is no {path}")
+    return options
 
-    if {"default", "accurate"} <= set(options.only):
-        members = ",".join(str(options.output / name / str(seed)) for name in ("default", "accurate") for seed in SEEDS)
-        ensemble = options.output / "ensemble"
-        measure(command("evaluate", f"model=[{members}]", f"output={ensemble}"))
-        rows.append(
-            ["ensemble of default and accurate", *(f"{scores(ensemble, side):.3f}" for side in ("val", "test")), "-"]
-        )
-    print_table(["Recipe", "Validation MAE", "Test MAE", "Whole process, s"], rows)
+
+def weights_file(recipe: str, options: argparse.Namespace) -> Path | None:
+    name = RECIPES[recipe][1]
+    return options.weights / f"{name}.safetensors" if name and options.weights else None
+
+
+def finish_run(recipe: str, seed: int, options: argparse.Namespace, work: Path) -> Path:
+    """A run made in one go also leaves its time in seconds.txt."""
+    run = options.output / recipe / str(seed)
+    if RunDirectory(run).is_taken:
+        measure(command("train", f"resume={run}"))
+        return run
+    keys = ["dataset=utkface", f"dataset.root={options.root}", f"dataset.splits={options.splits}", f"seed={seed}"]
+    if weights := weights_file(recipe, options):
+        keys.append(f"backbone.pretrained={weights}")
+    if "cold" in recipe:
+        use_fresh_cache(work)
+    measured, _ = train(run, *keys, *RECIPES[recipe][0], *options.keys)
+    (run / "seconds.txt").write_text(str(measured.seconds))
+    return run
+
+
+def score_mirrored(models: list[Path], output: Path) -> Path:
+    """Its validation figures are still those without the mirror."""
+    measure(command("evaluate", f"model={[str(model) for model in models]}", "flip=true", f"output={output}"))
+    return output
+
+
+def scores(folders: list[Path]) -> list[str]:
+    rows = [
+        (val["mae"], test["mae"], test["least_cost_decoding"]["mae"], test["inconsistencies"])
+        for val, test in map(itemgetter("val", "test"), map(read_metrics, folders))
+    ]
+    return [
+        f"{statistics.mean(values):.3f}" + (f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else "")
+        for values in zip(*rows, strict=True)
+    ]
+
+
+def run(options: argparse.Namespace) -> None:
+    rows, runs = [], {}
+    with tempfile.TemporaryDirectory() as folder:
+        use_fresh_cache(Path(folder))
+        for recipe in options.only:
+            runs[recipe] = [finish_run(recipe, seed, options, Path(folder)) for seed in SEEDS]
+            times = [float(file.read_text()) for file in (options.output / recipe).glob("*/seconds.txt")]
+            rows.append([recipe, *scores(runs[recipe]), median_and_range(times) if times else "-"])
+            if recipe in MIRRORED:
+                folders = [score_mirrored([member], member / "mirrored") for member in runs[recipe]]
+                rows.append([f"{recipe}, flip=true", "-", *scores(folders)[1:], "-"])
+        if set(ENSEMBLE) <= set(runs):
+            members = [member for recipe in ENSEMBLE for member in runs[recipe]]
+            ensemble = score_mirrored(members, options.output / "ensemble")
+            rows.append([f"ensemble of {' and '.join(ENSEMBLE)}, flip=true", "-", *scores([ensemble])[1:], "-"])
+    header = ["Recipe", "Validation MAE", "Test MAE", "With least-cost decoding", "Inconsistencies", "Whole process, s"]
+    print_table(header, rows)
+
+
+def main() -> None:
+    options = parse_options(__doc__)
+    print_hardware()
+    run(options)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ plain: the paper's set-up, 3 workers in fp32.
 tuned: all cores, persistent workers, pinned memory, channels-last, and bf16 where the hardware has it.
 bare:  (predict only) the tuned network in fp32 on a ready batch, with no decoding.
 
-The last line printed is the steady rate in images per second.
+The last line printed is each epoch's rate in images per second.
 """
 
 import argparse
@@ -69,6 +69,7 @@ def main() -> None:
     if options.style == "bare":
         batches = [next(iter(batches))] * len(batches)
 
+    rates = []
     for _ in range(options.epochs):
         started, seen, labels = time.perf_counter(), 0, []
         for images, levels in batches:
@@ -81,8 +82,8 @@ def main() -> None:
             labels.append(proba_to_label(logits.sigmoid()))
             seen += len(images)
         torch.cat(labels).cpu()  # waits for the GPU
-        rate = seen / (time.perf_counter() - started)
-    print(rate)
+        rates.append(seen / (time.perf_counter() - started))
+    print(*rates)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -59,7 +60,11 @@ def _private_bytes(pid: int) -> int:
 
 def train(run: Path, *keys: object) -> tuple[Measured, dict[str, Any]]:
     measured = measure(command("train", *keys, f"hydra.run.dir={run}"))
-    return measured, json.loads((run / "metrics.json").read_text())
+    return measured, read_metrics(run)
+
+
+def read_metrics(run: Path) -> dict[str, Any]:
+    return json.loads((run / "metrics.json").read_text())
 
 
 def generate_images(folder: Path, count: int, side: int = 200) -> Path:
@@ -84,7 +89,13 @@ def print_hardware() -> None:
     import torch
 
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    print(f"{usable_cores()} cores ({platform.machine()}), {gpu}, torch {torch.__version__}", flush=True)
+    cpu = f"{usable_cores()} cores ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+    print(f"{cpu}, {gpu}, Python {platform.python_version()}, torch {torch.__version__}", flush=True)
+
+
+def median_and_range(values: list[float], decimals: int = 1) -> str:
+    median, low, high = (f"{pick(values):,.{decimals}f}" for pick in (statistics.median, min, max))
+    return f"{median} ({low} to {high})" if len(values) > 1 else median
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:

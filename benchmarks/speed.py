@@ -8,7 +8,14 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,114 +24,151 @@ from benchmarks.measuring import (
     command,
     generate_images,
     measure,
+    median_and_range,
     print_hardware,
     print_table,
+    read_metrics,
     train,
     use_fresh_cache,
 )
 from coral_lightning.data.cache import open_cache
 from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.listing import walk_images
 from coral_lightning.models.precision import has_fast_bf16
 from coral_lightning.parallel import usable_cores
 from coral_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 
 ON_GPU = torch.cuda.is_available()
 # With the default shares, these give whole batches of 256 to train on.
-TRAINING_IMAGES, EPOCHS, PREDICTED_IMAGES = (16_356, 4, 40_000) if ON_GPU else (711, 2, 1024)
+TRAINING_IMAGES, EPOCHS, PREDICTED_IMAGES = (16_356, 4, 40_000) if ON_GPU else (711, 3, 512)
+TRIALS = 3
 CACHED_IMAGES = 2000 * usable_cores()
 SECTIONS = ("training", "prediction", "commands", "cache", "backbones")
 
 
-def baseline(job: str, style: str, files: list[Path], work: Path, epochs: int = 1) -> tuple[Measured, float]:
+class Trials(NamedTuple):
+    processes: list[Measured]
+    rates: list[float]
+
+
+def baseline(job: str, style: str, files: list[Path], work: Path, epochs: int = 1) -> tuple[Measured, list[float]]:
     (work / "listing.txt").write_text("\n".join(map(str, files)))
     arguments = ["-W", "ignore", "-m", "benchmarks.baselines", job, style, work / "listing.txt", f"--epochs={epochs}"]
     measured = measure([sys.executable, *map(str, arguments)])
-    return measured, float(measured.output.split()[-1])
+    return measured, [float(rate) for rate in measured.output.split()[-epochs:]]
 
 
-def steady_rate(metrics: dict) -> float:
-    return metrics["training"]["history"][-1]["images_per_second"]
+def steady_rates(metrics: dict) -> list[float]:
+    return [epoch["images_per_second"] for epoch in metrics["training"]["history"][1:]]
+
+
+def print_comparison(title: str, results: dict[str, Trials]) -> None:
+    plain, tuned = (statistics.median(results[style].rates) for style in ("plain", "tuned"))
+    rows = [
+        [
+            name,
+            median_and_range(rates),
+            *(f"{statistics.median(rates) / other:.2f}" for other in (plain, tuned)),
+            f"{statistics.median(process.seconds for process in processes):.1f}",
+            f"{max(process.gigabytes for process in processes):.1f}",
+        ]
+        for name, (processes, rates) in results.items()
+    ]
+    print_table([title, "images/s", "x plain", "x tuned", "Whole process, s", "Peak memory, GB"], rows)
 
 
 def training(work: Path, data: list[str]) -> None:
     """Our whole process also validates, saves, tests and reports; the baselines only train."""
     variants = {"ours, cold cache": [], "ours, warm cache": []}
     if ON_GPU:
-        variants["ours, compiled"] = ["acceleration=compile"]
+        variants["ours, as in a long run"] = ["acceleration=compile", "trainer.benchmark=true"]
     results = {}
     for number, (name, keys) in enumerate(variants.items()):
-        measured, metrics = train(
-            work / f"runs/{number}", *data, "batch_size=256", f"trainer.max_epochs={EPOCHS}", *keys
-        )
-        results[name] = (measured, steady_rate(metrics))
+        keys = [*data, "batch_size=256", f"trainer.max_epochs={EPOCHS}", *keys]
+        measured, metrics = train(work / f"runs/{number}", *keys)
+        results[name] = Trials([measured], steady_rates(metrics))
+        warn_of_fallback(measured)
     with (work / "runs/0/splits.csv").open() as stream:
         files = [work / "images" / row["path"] for row in csv.DictReader(stream) if row["split"] == "train"]
-    results |= {style: baseline("train", style, files, work, EPOCHS) for style in ("plain", "tuned")}
-    print_table(
-        [
-            f"Training, {len(files):,} images, {EPOCHS} epochs",
-            "images/s",
-            "x plain",
-            "Whole process, s",
-            "Peak memory, GB",
-        ],
-        [
-            [name, f"{rate:,.1f}", f"{rate / results['plain'][1]:.2f}", f"{run.seconds:.1f}", f"{run.gigabytes:.1f}"]
-            for name, (run, rate) in results.items()
-        ],
-    )
+    for style in ("plain", "tuned"):
+        measured, rates = baseline("train", style, files, work, EPOCHS)
+        results[style] = Trials([measured], rates[1:])
+    print_comparison(f"Training, {len(files):,} images, {EPOCHS} epochs", results)
+
+
+def warn_of_fallback(run: Measured) -> None:
+    for line in run.output.splitlines():
+        if "without acceleration" in line:
+            print(line, flush=True)
 
 
 def prediction(work: Path) -> None:
-    """Our rate is the whole command's, less the time that it takes on one image."""
+    """Our rate is the whole command's, less the time that it takes on one image. Trials take turns."""
     folder = generate_images(work / "unlabelled", PREDICTED_IMAGES)
     files = sorted(folder.iterdir())
-    results = {}
-    for precision in ["fp32", "bf16"] if has_fast_bf16("cuda" if ON_GPU else "cpu") else ["fp32"]:
-        keys = [f"model={work / 'runs/0'}", f"output={work / 'labels.csv'}", f"precision={precision}"]
-        one, many = (measure(command("predict", *keys, f"input={place}")) for place in (files[0], folder))
-        results[f"ours, {precision}"] = (many, (len(files) - 1) / (many.seconds - one.seconds))
-    results |= {style: baseline("predict", style, files, work) for style in ("plain", "tuned", "bare")}
-    print_table(
-        [f"Prediction, {len(files):,} images", "images/s", "Whole process, s", "Peak memory, GB"],
-        [[name, f"{rate:,.1f}", f"{run.seconds:.1f}", f"{run.gigabytes:.1f}"] for name, (run, rate) in results.items()],
-    )
+    results: dict[str, Trials] = defaultdict(lambda: Trials([], []))
+    for _ in range(TRIALS):
+        for precision in ["fp32", "bf16"] if has_fast_bf16("cuda" if ON_GPU else "cpu") else ["fp32"]:
+            keys = [f"model={work / 'runs/0'}", f"output={work / 'labels.csv'}", f"precision={precision}"]
+            one, many = (measure(command("predict", *keys, f"input={place}")) for place in (files[0], folder))
+            results[f"ours, {precision}"].processes.append(many)
+            results[f"ours, {precision}"].rates.append((len(files) - 1) / (many.seconds - one.seconds))
+        for style in ("plain", "tuned", "bare"):
+            measured, rates = baseline("predict", style, files, work)
+            results[style].processes.append(measured)
+            results[style].rates.extend(rates)
+    print_comparison(f"Prediction, {len(files):,} images", results)
 
 
-def commands(work: Path) -> None:
-    model, image = f"model={work / 'runs/0'}", next((work / "images").iterdir())
+def commands(work: Path, faces: Path | None) -> None:
+    run, image = work / "runs/0", next((work / "images").iterdir())
+    model, metrics = f"model={run}", read_metrics(run)
+    images = metrics["data"]["images"]
     cases = {
         "`train --help`": (command("train", "--help"), 5),
         "a mistyped key": (command("train", "experiment=smoke", "sed=1"), 5),
-        "`predict`, one image": (command("predict", model, f"input={image}"), 3),
-        "`evaluate`, the run's test split": (command("evaluate", model, f"output={work / 'scores'}"), 1),
-        "`export`": (command("export", model, f"output={work / 'model.onnx'}"), 1),
-        "`report`": (command("report", f"runs={work / 'runs'}", f"output={work / 'report'}"), 1),
+        "`predict`, one image": (command("predict", model, f"input={image}"), 5),
+        f"`evaluate`, {images['test']:,} images": (command("evaluate", model, f"output={work / 'scores'}"), TRIALS),
+        "`export`": (command("export", model, f"output={work / 'model.onnx'}"), TRIALS),
+        "`report`": (command("report", f"runs={work / 'runs'}", f"output={work / 'report'}"), TRIALS),
     }
-    rows = []
-    for name, (arguments, repeats) in cases.items():
-        times = [measure(arguments, must_succeed="mistyped" not in name).seconds for _ in range(repeats)]
-        rows.append([name, f"{statistics.median(times):.2f}", repeats])
-    content = read_checkpoint(work / "runs/0/last.ckpt")
-    started = time.perf_counter()
-    write_checkpoint(content, work / "copy.ckpt")
-    rows.append(["writing `last.ckpt`", f"{time.perf_counter() - started:.2f}", 1])
-    print_table(["Step", "Median, s", "Trials"], rows)
+    if faces and find_spec("dlib"):
+        (work / "faces").mkdir()
+        copies = [shutil.copy(faces / name, work / "faces") for name in islice(walk_images(faces), 200)]
+        aligning = command("align", f"input={work / 'faces'}", f"output={work / 'aligned'}")
+        cases[f"`align`, {len(copies)} faces"] = (aligning, 1)
+    times = {
+        name: [measure(arguments, must_succeed="mistyped" not in name).seconds for _ in range(repeats)]
+        for name, (arguments, repeats) in cases.items()
+    }
+    if steady := metrics["training"]["history"][1:]:
+        times[f"validating {images['val']:,} images"] = [
+            epoch["seconds"] - images["train"] / epoch["images_per_second"] for epoch in steady
+        ]
+    for name in ("best.ckpt", "last.ckpt"):
+        write = partial(write_checkpoint, read_checkpoint(run / name), work / "copy.ckpt")
+        times[f"writing `{name}`"] = timeit.repeat(write, number=1, repeat=TRIALS)
+    rows = [[name, median_and_range(seconds, 2), len(seconds)] for name, seconds in times.items()]
+    print_table(["Step", "Seconds", "Trials"], rows)
 
 
 def cache(work: Path) -> None:
     folder = generate_images(work / "cached", CACHED_IMAGES)
     names, cores = sorted(file.name for file in folder.iterdir()), os.sched_getaffinity(0)
-    rates = {}
-    for allowed in ({min(cores)}, cores):
+    rates = defaultdict(list)
+    for allowed in [{min(cores)}, cores] * TRIALS:
         use_fresh_cache(work)
         os.sched_setaffinity(0, allowed)
         started = time.perf_counter()
         open_cache(folder, names, Preprocessing(120, 128))
-        rates[len(allowed)] = len(names) / (time.perf_counter() - started)
+        rates[len(allowed)].append(len(names) / (time.perf_counter() - started))
+    one_core = statistics.median(rates[1])
     print_table(
         [f"Building the cache, {len(names):,} images", "images/s", "Share of linear scaling"],
-        [[f"{count} core(s)", f"{rate:,.0f}", f"{rate / count / rates[1]:.0%}"] for count, rate in rates.items()],
+        [
+            [f"{count} core(s)", median_and_range(trials, 0), f"{statistics.median(trials) / count / one_core:.0%}"]
+            for count, trials in rates.items()
+        ],
     )
 
 
@@ -132,18 +176,15 @@ def backbones(work: Path) -> None:
     folder = work / "images" if ON_GPU else generate_images(work / "few", 44)
     rows = []
     for name in ("vgg16", "inception_v3"):
-        keys = ["dataset=utkface", f"dataset.root={folder}", "backbone.pretrained=false", "trainer.max_epochs=2"]
-        _, metrics = train(work / name, *keys, f"backbone={name}", "head.refit=false")
-        rows.append([name, metrics["training"]["batch_size"], f"{steady_rate(metrics):,.1f}"])
+        keys = ["dataset=utkface", f"dataset.root={folder}", "backbone.pretrained=false", "trainer.max_epochs=3"]
+        measured, metrics = train(work / name, *keys, f"backbone={name}", "head.refit=false")
+        warn_of_fallback(measured)
+        rows.append([name, metrics["training"]["batch_size"], median_and_range(steady_rates(metrics))])
         shutil.rmtree(work / name)
     print_table(["Training", "Batch", "images/s"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    sections = parser.parse_args().only
-    print_hardware()
+def run(sections: Sequence[str] = SECTIONS, faces: Path | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         use_fresh_cache(work)
@@ -153,9 +194,23 @@ def main() -> None:
             training(work, data)
         elif {"prediction", "commands"} & set(sections):
             train(work / "runs/0", *data, "trainer.max_steps=1")
-        for section in (prediction, commands, cache, backbones):
-            if section.__name__ in sections:
-                section(work)
+        if "prediction" in sections:
+            prediction(work)
+        if "commands" in sections:
+            commands(work, faces)
+        if "cache" in sections:
+            cache(work)
+        if "backbones" in sections:
+            backbones(work)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--faces", type=Path, help="a folder of real faces to time align on, if dlib is installed")
+    options = parser.parse_args()
+    print_hardware()
+    run(options.only, options.faces)
 
 
 if __name__ == "__main__":
