@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # These tests compare runs bit for bit, which a GPU does not give by default.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-slow test-gpu lint bench bench-accuracy bench-all bench-scale clean
+.PHONY: demo test test-slow test-gpu lint bench bench-accuracy bench-scale clean
 
 demo: $(INSTALLED)
 	$(BIN)/coral-lightning train experiment=demo
@@ -29,9 +29,6 @@ bench: $(INSTALLED)
 
 bench-accuracy: $(INSTALLED)
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
-
-bench-all: $(INSTALLED)
-	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.scale $(ARGS)
