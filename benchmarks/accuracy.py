@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import tempfile
-from operator import itemgetter
 from pathlib import Path
 
 from benchmarks.measuring import (
@@ -12,7 +11,6 @@ from benchmarks.measuring import (
     median_and_range,
     print_hardware,
     print_table,
-    read_metrics,
     train,
     use_fresh_cache,
 )
@@ -80,10 +78,11 @@ def score_mirrored(models: list[Path], output: Path) -> Path:
 
 
 def scores(folders: list[Path]) -> list[str]:
-    rows = [
-        (val["mae"], test["mae"], test["least_cost_decoding"]["mae"], test["inconsistencies"])
-        for val, test in map(itemgetter("val", "test"), map(read_metrics, folders))
-    ]
+    rows = []
+    for folder in folders:
+        metrics = RunDirectory(folder).read_metrics()
+        val, test = metrics["val"], metrics["test"]
+        rows.append((val["mae"], test["mae"], test["least_cost_decoding"]["mae"], test["inconsistencies"]))
     return [
         f"{statistics.mean(values):.3f}" + (f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else "")
         for values in zip(*rows, strict=True)

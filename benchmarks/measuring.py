@@ -1,6 +1,5 @@
 """What the benchmarks share: generated images, timed processes and Markdown tables."""
 
-import json
 import os
 import platform
 import statistics
@@ -18,6 +17,7 @@ import psutil
 from PIL import Image
 
 from coral_lightning.parallel import chunks, parallel_map, usable_cores
+from coral_lightning.runs.directory import RunDirectory
 
 
 class Measured(NamedTuple):
@@ -60,11 +60,10 @@ def _private_bytes(pid: int) -> int:
 
 def train(run: Path, *keys: object) -> tuple[Measured, dict[str, Any]]:
     measured = measure(command("train", *keys, f"hydra.run.dir={run}"))
-    return measured, read_metrics(run)
-
-
-def read_metrics(run: Path) -> dict[str, Any]:
-    return json.loads((run / "metrics.json").read_text())
+    for line in measured.output.splitlines():
+        if "without acceleration" in line:  # the figures would pass for those of the fast path
+            print(line, flush=True)
+    return measured, RunDirectory(run).read_metrics()
 
 
 def generate_images(folder: Path, count: int, side: int = 200) -> Path:

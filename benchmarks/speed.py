@@ -1,7 +1,6 @@
 """Our commands beside the usual pipeline, in one run, on whatever hardware is there. Needs no network."""
 
 import argparse
-import csv
 import os
 import shutil
 import statistics
@@ -27,7 +26,6 @@ from benchmarks.measuring import (
     median_and_range,
     print_hardware,
     print_table,
-    read_metrics,
     train,
     use_fresh_cache,
 )
@@ -37,6 +35,7 @@ from coral_lightning.data.listing import walk_images
 from coral_lightning.models.precision import has_fast_bf16
 from coral_lightning.parallel import usable_cores
 from coral_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
+from coral_lightning.runs.directory import RunDirectory
 
 ON_GPU = torch.cuda.is_available()
 # With the default shares, these give whole batches of 256 to train on.
@@ -87,19 +86,12 @@ def training(work: Path, data: list[str]) -> None:
         keys = [*data, "batch_size=256", f"trainer.max_epochs={EPOCHS}", *keys]
         measured, metrics = train(work / f"runs/{number}", *keys)
         results[name] = Trials([measured], steady_rates(metrics))
-        warn_of_fallback(measured)
-    with (work / "runs/0/splits.csv").open() as stream:
-        files = [work / "images" / row["path"] for row in csv.DictReader(stream) if row["split"] == "train"]
+    splits = RunDirectory(work / "runs/0").read_splits()
+    files = [work / "images" / row["path"] for row in splits if row["split"] == "train"]
     for style in ("plain", "tuned"):
         measured, rates = baseline("train", style, files, work, EPOCHS)
         results[style] = Trials([measured], rates[1:])
     print_comparison(f"Training, {len(files):,} images, {EPOCHS} epochs", results)
-
-
-def warn_of_fallback(run: Measured) -> None:
-    for line in run.output.splitlines():
-        if "without acceleration" in line:
-            print(line, flush=True)
 
 
 def prediction(work: Path) -> None:
@@ -122,7 +114,7 @@ def prediction(work: Path) -> None:
 
 def commands(work: Path, faces: Path | None) -> None:
     run, image = work / "runs/0", next((work / "images").iterdir())
-    model, metrics = f"model={run}", read_metrics(run)
+    model, metrics = f"model={run}", RunDirectory(run).read_metrics()
     images = metrics["data"]["images"]
     cases = {
         "`train --help`": (command("train", "--help"), 5),
@@ -177,8 +169,7 @@ def backbones(work: Path) -> None:
     rows = []
     for name in ("vgg16", "inception_v3"):
         keys = ["dataset=utkface", f"dataset.root={folder}", "backbone.pretrained=false", "trainer.max_epochs=3"]
-        measured, metrics = train(work / name, *keys, f"backbone={name}", "head.refit=false")
-        warn_of_fallback(measured)
+        _, metrics = train(work / name, *keys, f"backbone={name}", "head.refit=false")
         rows.append([name, metrics["training"]["batch_size"], median_and_range(steady_rates(metrics))])
         shutil.rmtree(work / name)
     print_table(["Training", "Batch", "images/s"], rows)
