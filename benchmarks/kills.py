@@ -39,7 +39,7 @@ def trial(work: Path, devices: int, kills: int, chance: random.Random) -> list[o
             resumes = (run / "config.yaml").exists()
             arguments = [f"resume={run}"] if resumes else [*keys, f"hydra.run.dir={run}"]
             process = psutil.Popen(command("train", *arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            moment = whole.seconds - working + working * chance.uniform(-0.25, 0.6)
+            moment = max(0, whole.seconds - working + working * chance.uniform(-0.25, 0.6))
             try:
                 tally["failures"] += process.wait(moment if tally["kills"] < kills else None) != 0
             except psutil.TimeoutExpired:
