@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from coral_lightning.models.precision import has_fast_bf16
 
 from benchmarks.measuring import (
     Measured,
@@ -32,7 +33,6 @@ from benchmarks.measuring import (
 from coral_lightning.data.cache import open_cache
 from coral_lightning.data.images import Preprocessing
 from coral_lightning.data.listing import walk_images
-from coral_lightning.models.precision import has_fast_bf16
 from coral_lightning.parallel import usable_cores
 from coral_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 from coral_lightning.runs.directory import RunDirectory

@@ -4,12 +4,15 @@ defaults:
   - quiet
   - _self_
   - dataset: null
-  - backbone: resnet34
+  - backbone: auto
   - head: coral
   - logger: csv
+  - callbacks: null
   - experiment: null
 
 image_size: ${backbone.image_size}
+augment: null
+optimizer: {epochs: null, min_steps: null}
 
 # Lightning's own names. null leaves the choice to us or to Lightning.
 trainer:

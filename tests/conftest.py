@@ -5,11 +5,9 @@ import pytest
 import torch
 from helpers import Outcome
 from hypothesis import settings
-from omegaconf import OmegaConf
 
 from coral_lightning import __main__ as console
-from coral_lightning.cli import launch
-from coral_lightning.settings import TrainSettings
+from coral_lightning import fit
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -29,31 +27,21 @@ def gpu_if_marked(request):
         pytest.skip("needs a CUDA device")
 
 
-def _train_here(run, config):
-    from coral_lightning.training.job import run_job
-
-    run_job(OmegaConf.to_object(OmegaConf.merge(TrainSettings, config)), run)
-
-
-def _call(*arguments):
-    """The console script in this process, training included, which saves importing torch each time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["coral-lightning", *map(str, arguments)])
-        patch.setattr(launch, "_supervise", _train_here)
-        try:
-            console.main()
-        except SystemExit as stop:
-            return stop.code
-    return None
-
-
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
+    """The console script in this process, training included, which saves importing torch each time."""
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments):
         capsys.readouterr()
-        error = _call(*arguments)
+        error = None
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "argv", ["coral-lightning", *map(str, arguments)])
+            patch.setenv("CORAL_IN_PROCESS", "1")
+            try:
+                console.main()
+            except SystemExit as stop:
+                error = stop.code
         printed = capsys.readouterr()
         return Outcome(str(error or ""), printed.out, printed.err)
 
@@ -61,20 +49,15 @@ def cli(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def train(cli, tmp_path):
+def train(tmp_path, monkeypatch):
     """A smoke run that must succeed. Returns its directory."""
-
-    def call(*overrides, name="run"):
-        outcome = cli("train", "experiment=smoke", f"hydra.run.dir={tmp_path / name}", *overrides)
-        assert not outcome.error
-        return tmp_path / name
-
-    return call
+    monkeypatch.chdir(tmp_path)
+    return lambda *keys, name="run", **options: fit("experiment=smoke", *keys, output=tmp_path / name, **options).path
 
 
 @pytest.fixture(scope="session")
 def trained(isolated, tmp_path_factory):
     """One finished run on synthetic images, for tests that only read it."""
-    run = tmp_path_factory.mktemp("trained")
-    assert not _call("train", "experiment=smoke", "dataset.count=500", "trainer.max_epochs=3", f"hydra.run.dir={run}")
-    return run
+    return fit(
+        "experiment=smoke", "dataset.count=500", "trainer.max_epochs=3", output=tmp_path_factory.mktemp("trained")
+    ).path

@@ -11,7 +11,10 @@ import torch
 import yaml
 from PIL import Image
 
+from coral_lightning.data.prepare import prepare, preprocessing_for
 from coral_lightning.data.sources.synthetic import draw
+from coral_lightning.runs.checkpoint import load_model
+from coral_lightning.settings import DatasetSettings
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -45,10 +48,32 @@ def rows_of(file):
         return list(csv.DictReader(stream))
 
 
-def synthetic_root(run):
-    from coral_lightning import load
+def model_of(run):
+    return load_model(Path(run))
 
-    return Path(load(run).models[0].card.dataset["root"])
+
+def synthetic_root(run):
+    return Path(model_of(run).provenance.dataset["root"])
+
+
+def prepared(name="folder", root=None, **keys):
+    settings = DatasetSettings(name, root and str(root), **keys)
+    return prepare(settings, preprocessing_for(settings, 16))
+
+
+def blotches(file, seed, size=48):
+    """Unlike noise, it survives resizing."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)).resize(
+        (size, size)
+    ).save(file)
+    return file
+
+
+def files_at(root, paths):
+    for seed, path in enumerate(paths):
+        blotches(root / path, seed)
+    return root
 
 
 def noise_image(file, seed, size=(24, 24)):

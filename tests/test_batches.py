@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coral_lightning.data.augment import DRAWS_PER_IMAGE, _warp, augment
-from coral_lightning.data.batches import EvaluationBatches, PixelStore, Shard, TrainingBatches, batch_sizes
+from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment
+from coral_lightning.data.batches import EvaluationBatches, PixelStore, Rows, Shard, TrainingBatches, batch_sizes
 from coral_lightning.data.images import Preprocessing
 from coral_lightning.settings import AugmentSettings
 
@@ -25,8 +25,8 @@ def test_crops_reach_every_offset_and_mirror_exactly():
 
 
 def test_a_warp_that_does_nothing_is_the_centre_crop():
-    middle = torch.full((1, 2), 0.5)
-    warped = _warp(IMAGE, middle, torch.tensor([[True, False]]), middle, 20, AugmentSettings(rotation=30))
+    draws = torch.full((1, DRAWS_PER_IMAGE), 0.5).index_fill(1, torch.tensor(2), 0)
+    warped = augment(IMAGE, draws, 20, AugmentSettings(flip=True, rotation=30))
     torch.testing.assert_close(warped, IMAGE[:, 2:22, 2:22].flip(2).float(), atol=1e-2, rtol=0)
 
 
@@ -39,25 +39,25 @@ def test_each_image_has_its_own_draw(key):
 
 @given(st.integers(1, 60), st.integers(2, 8), st.integers(1, 4))
 def test_shards_stay_in_step_and_see_every_image(count, per_device, devices):
-    store, slots, batch = numbered_store(count), torch.arange(count), per_device * devices
+    store, rows, batch = numbered_store(count), Rows(*[torch.arange(count)] * 3), per_device * devices
     shards = [Shard(index, devices) for index in range(devices)]
     sizes = batch_sizes(count, batch, devices, smallest=2 * devices)
-    training = [TrainingBatches(store, slots, slots, sizes, s, 4, AugmentSettings(), 0, lambda: 0) for s in shards]
-    evaluation = [EvaluationBatches(store, slots, batch, Preprocessing(4, 4), shard) for shard in shards]
+    training = [TrainingBatches(store, rows, sizes, s, 4, AugmentSettings(), 0, lambda: 0) for s in shards]
+    evaluation = [EvaluationBatches(store, rows, batch, Preprocessing(4, 4), shard) for shard in shards]
     for loaders in (training, evaluation):
         epochs = [list(loader) for loader in loaders]
         assert {len(epoch) for epoch in epochs} == {len(loaders[0])}
-        pixels, numbers = (torch.cat(part) for part in zip(*(step for epoch in epochs for step in epoch), strict=True))
+        pixels, _, numbers = (
+            torch.cat(part) for part in zip(*(step for epoch in epochs for step in epoch), strict=True)
+        )
         assert set(numbers.tolist()) == set(range(count)) and pixels[:, 0, 0, 0].tolist() == numbers.tolist()
     assert min(sizes) >= 2 * devices
 
 
 def test_order_follows_seed_and_epoch():
     def order(seed, epoch):
-        slots = torch.arange(40)
-        loader = TrainingBatches(
-            numbered_store(40), slots, slots, [40], Shard(), 4, AugmentSettings(), seed, lambda: epoch
-        )
+        rows = Rows(*[torch.arange(40)] * 3)
+        loader = TrainingBatches(numbered_store(40), rows, [40], Shard(), 4, AugmentSettings(), seed, lambda: epoch)
         return tuple(next(iter(loader))[1].tolist())
 
     assert order(0, 1) == order(0, 1) and len({order(0, 0), order(0, 1), order(1, 0)}) == 3

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, noise_image
+from helpers import ROOT, metrics_of, noise_image, rows_of
 from PIL import Image
 from torchvision.transforms import functional
 
 from coral_lightning import UserError, load
-from coral_lightning.models.network import Architecture, OrdinalNetwork, restore_network
+from coral_lightning.models.architecture import Architecture
+from coral_lightning.models.network import OrdinalNetwork, restore_network
 from coral_lightning.runs.checkpoint import write_checkpoint
 
 VERSION_1 = ROOT / "tests/fixtures/run_v1"
@@ -26,6 +27,8 @@ def test_a_version_1_run_still_opens(cli):
     table = load(VERSION_1).predict(squares, probabilities=True)
     assert table[["prediction", "lower", "upper"]].to_numpy().tolist() == [[1, 1, 2], [6, 6, 7], [10, 10, 10]]
     assert table["p_above_5"].tolist() == pytest.approx([0.005, 0.6844, 0.9991], abs=1e-3)
+    assert table["unfamiliar"].isna().all() and "without the check" in load(VERSION_1).problems(0.9)[0]
+    assert not cli("evaluate", f"model={VERSION_1}", "dataset=synthetic", "dataset.count=20", "output=scores").error
     assert "synthetic, tiny, coral" in cli("report", f"runs={VERSION_1}", "output=comparison").out
 
 
@@ -33,6 +36,20 @@ def test_a_version_1_run_still_resumes(cli, tmp_path):
     run = shutil.copytree(VERSION_1, tmp_path / "run")
     (run / "metrics.json").unlink()
     assert not cli("train", f"resume={run}").error and (run / "metrics.json").exists()
+
+
+def test_a_stopped_version_1_run_goes_on_as_it_would_have_on_its_own_split(cli, tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/run_v1_stopped", tmp_path / "run")
+    splits = rows_of(run / "splits.csv")
+    assert not cli("train", f"resume={run}").error
+    losses = [epoch["train_loss"] for epoch in metrics_of(run)["training"]["history"]]
+    assert len(losses) == 8 and losses[:5] == pytest.approx(
+        [4.7432, 2.3995, 2.1162, 2.6646, 1.8125], rel=0.02
+    )  # by version 1, unstopped
+    assert rows_of(run / "splits.csv") == splits
+    assert [row["path"] for row in rows_of(run / "predictions.csv")] == [
+        row["path"] for row in splits if row["split"] == "test"
+    ]
 
 
 @pytest.mark.parametrize("backbone", ["tiny", "resnet10t", "convnext_atto", "test_vit", "levit_128s"])
@@ -57,12 +74,12 @@ class Payload:
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda content: content | {"format_version": 2}, "Upgrade"),
+        (lambda content: content | {"format_version": 3}, "Upgrade"),
         (lambda content: content["weights"], "not a coral_lightning checkpoint"),
         (lambda content: content | {"extra": Payload()}, "plain weights"),
         (lambda content: content | {"weights": {}}, "incomplete"),
-        (lambda content: content["card"]["architecture"].update(head="os.system") or content, "not known"),
-        (lambda content: content["card"]["architecture"].update(backbone="hf-hub:a/resnet18") or content, "no model"),
+        (lambda content: content["spec"]["architecture"].update(head="os.system") or content, "not known"),
+        (lambda content: content["spec"]["architecture"].update(backbone="hf-hub:a/resnet18") or content, "no model"),
     ],
 )
 def test_foreign_files_are_refused(trained, tmp_path, monkeypatch, change, message):
@@ -113,6 +130,7 @@ def test_the_authors_checkpoints(cli, tmp_path, head, outputs):
     torch.save(theirs.state_dict() | biases, "best_model.pt", _use_new_zipfile_serialization=False)
     assert "do not fit afad" in cli("convert", "input=best_model.pt", "dataset=afad", "output=m.ckpt").error
     assert head in cli("convert", "input=best_model.pt", "dataset=morph2", "output=m.ckpt").out
+    assert "overwrite=true" in cli("convert", "input=best_model.pt", "dataset=morph2", "output=m.ckpt").error
 
     file = noise_image(tmp_path / "face.png", 0, (200, 240))
     image = functional.center_crop(functional.resize(functional.center_crop(Image.open(file), 140), [128, 128]), 120)

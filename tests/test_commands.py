@@ -1,9 +1,11 @@
+import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import noise_image, synthetic_root
+from helpers import metrics_of, noise_image, synthetic_root
 
 from coral_lightning import errors
 from coral_lightning.__main__ import COMMANDS
@@ -33,6 +35,13 @@ def test_commands_start_without_torch():
         ("train experiment=smoke seed=0,1", "--multirun"),
         ("train dataset=folder dataset.root=nowhere", "Set dataset.root"),
         ("train dataset=table", "dataset.file"),
+        ("train dataset=folder dataset.group_column=x", "does not read dataset.group_column"),
+        ("train dataset=utkface dataset.count=5", "does not read dataset.count"),
+        ("evaluate model=m output=o dataset=folder dataset.file=x.csv", "does not read dataset.file"),
+        ("train experiment=smoke trainer.accelerator=mps", "trainer.accelerator=cpu"),
+        ("train experiment=smoke head.name=mine", "plugins=[module]"),
+        ("train experiment=smoke plugins=[nowhere]", "cannot be imported"),
+        ("train experiment=smoke +callbacks.a._target_=os.getcwd", "pytorch_lightning Callback"),
         (f"train experiment=smoke trainer.accelerator=gpu trainer.devices={torch.cuda.device_count() + 1}", "GPU(s)"),
         ("train experiment=smoke trainer.precision=bf16-true", "bf16-mixed"),
         ("train experiment=smoke batch_size=1", "at least 2"),
@@ -54,7 +63,7 @@ def test_commands_start_without_torch():
 )
 def test_mistakes_get_a_remedy(cli, arguments, message):
     outcome = cli(*arguments.split())
-    assert message in outcome.error, outcome
+    assert message in outcome.error and "Error executing job" not in outcome.err, outcome
 
 
 def test_no_network_names_the_ways_out(cli, monkeypatch):
@@ -81,6 +90,41 @@ def test_a_run_directory_is_never_overwritten(cli, trained, tmp_path):
     assert before == {file: file.stat().st_mtime_ns for file in trained.glob("[!.]*")}
     with RunDirectory(tmp_path / "busy").locked():
         assert "Another run" in cli("train", "experiment=smoke", "hydra.run.dir=busy").error
+
+
+def test_commands_replace_only_their_own_output_and_never_an_input(cli, trained, tmp_path):
+    noise_image(tmp_path / "a.png", 0)
+    mine, predict = tmp_path / "grades.csv", ["predict", f"model={trained}", "output=grades.csv"]
+    for text in ("path,label\na.png,1\n", "path,prediction,lower,upper,error,my grade\na.png,1,1,1,,2\n"):
+        mine.write_text(text)
+        assert "overwrite=true" in cli(*predict, "input=a.png").error
+        assert "is an input" in cli(*predict, "input=grades.csv", "overwrite=true").error
+        assert mine.read_text() == text
+    assert not cli(*predict, "input=a.png", "overwrite=true", "probabilities=true").error
+    assert not cli(*predict, "input=a.png").error
+
+    (tmp_path / "labels.csv").write_text("path,label\na.png,1\n")
+    evaluate = ["evaluate", f"model={trained}", "dataset=table", "dataset.root=.", "output=out"]
+    assert not any(cli(*evaluate, "dataset.file=labels.csv").error for _ in range(2))
+    assert "is an input" in cli(*evaluate, "dataset.file=out/predictions.csv", "overwrite=true").error
+    assert "overwrite=true" in cli("report", f"runs={trained}", "output=out").error
+    assert not any(cli("report", f"runs={trained}", "output=page").error for _ in range(2))
+    assert "overwrite=true" in cli("evaluate", f"model={trained}", "output=page").error
+    (tmp_path / "m.onnx").write_text("another program's")
+    assert "overwrite=true" in cli("export", f"model={trained}", "output=m.onnx").error
+
+
+def test_overwrite_replaces_a_run_but_not_the_model_that_it_starts_from(cli, train):
+    run = train("trainer.max_steps=1")
+    keys = ["train", "experiment=smoke", "trainer.max_steps=2", f"hydra.run.dir={run}", "overwrite=true"]
+    assert "is an input" in cli(*keys, f"init={run}").error
+    assert not cli(*keys).error and metrics_of(run)["training"]["steps"] == 2
+
+
+def test_the_printed_resume_command_works_from_any_folder_name(cli, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "Smith, J" / "it's (2)")
+    error = cli("train", "experiment=smoke", f"hydra.run.dir={run}").error
+    assert "already finished" in cli("train", shlex.split(error.splitlines()[-1])[-1]).out
 
 
 def test_synthetic_images_are_never_drawn_among_a_users(cli, tmp_path):

@@ -30,7 +30,7 @@ def users_files(tmp_path):
 def test_examples_run(page, cli, users_files):
     for language, code in blocks(page, "bash|python"):
         if language == "python":
-            exec(code, {})
+            exec(code, {"__name__": "example"})
             continue
         for line in code.splitlines():
             program, *arguments = shlex.split(line, comments=True)

@@ -1,12 +1,16 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
-from helpers import ROOT, synthetic_root
+import torch
+from helpers import ROOT, metrics_of, noise_image, synthetic_root
 from PIL import Image
 
-from coral_lightning import load
+from coral_lightning import UserError, load
 from coral_lightning.inference import onnx_export
 
 
@@ -29,7 +33,59 @@ def assert_export_matches(cli, run, folder):
 
 def test_export(cli, trained, tmp_path):
     assert_export_matches(cli, trained, tmp_path)
-    assert str(ROOT).encode() not in (tmp_path / "out/m.onnx").read_bytes()
+    content = (tmp_path / "out/m.onnx").read_bytes()
+    assert str(ROOT).encode() not in content and str(synthetic_root(trained)).encode() not in content
+    assert [item.name for item in onnxruntime.InferenceSession(content).get_inputs()] == ["pixels"]
+    assert_same_answers(trained, "out/m.onnx", tmp_path)
+    assert not cli("evaluate", "model=out/m.onnx", "output=scores").error
+    assert metrics_of(tmp_path / "scores")["test"]["ci"] == metrics_of(trained)["test"]["ci"]
+    with pytest.raises(UserError, match="Give them to export"):
+        load("out/m.onnx", flip=True)
+
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['torch', 'pandas', 'scipy', 'onnx']))\n"
+    blocked += "from coral_lightning.predict import main; main()"
+    rows = subprocess.check_output([sys.executable, "-c", blocked, "model=out/m.onnx", "input=noise.png"], text=True)
+    assert rows.splitlines()[1].split(",")[2:6] == ["1", "10", "", "true"]
+
+
+def assert_same_answers(models, file, folder, **options):
+    files = [
+        *sorted(synthetic_root(np.ravel(models)[0]).glob("*/0000[0-2]?.png")),
+        noise_image(folder / "noise.png", 0, (64, 64)),
+    ]
+    for level, intervals in ((0.9, "overall"), (0.6, "overall"), (0.8, "per_rank")):
+        ours, theirs = (
+            load(model, intervals=intervals, **options).predict(files, level, probabilities=True)
+            for model in (models, file)
+        )
+        pd.testing.assert_frame_equal(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_ensemble_with_flip(cli, train, trained, tmp_path):
+    other = train("dataset.count=500", "head=cross_entropy", "image_size=32")
+    assert not cli("export", f"model=[{trained},{other}]", "flip=true", "output=m.onnx").error
+    assert_same_answers([trained, other], "m.onnx", tmp_path, flip=True)
+
+
+def test_int8_is_smaller_calibrated_anew_and_as_good(cli, trained, tmp_path):
+    assert "in INT8" in cli("export", f"model={trained}", "precision=int8", "output=m.onnx").out
+    assert (tmp_path / "m.onnx").stat().st_size < (trained / "best.ckpt").stat().st_size / 2
+    ours, theirs = (load(model).description.calibration.scores for model in (trained, "m.onnx"))
+    assert not np.array_equal(ours, theirs) and np.corrcoef(ours, theirs)[0, 1] > 0.9
+    assert not cli("evaluate", "model=m.onnx", "output=scores").error
+    test = metrics_of(tmp_path / "scores")["test"]
+    assert test["mae"] == pytest.approx(metrics_of(trained)["test"]["mae"], abs=0.06) and test["unfamiliar"] < 0.06
+
+
+@pytest.mark.slow
+def test_an_int8_file_that_is_clearly_worse_is_not_kept(cli, trained, tmp_path):
+    """One channel that is huge but unused takes up the whole range, and the rest round to nothing."""
+    content = torch.load(trained / "best.ckpt", weights_only=True)
+    content["weights"]["backbone.1.bias"][0], content["weights"]["backbone.3.weight"][:, 0] = 1e5, 0
+    torch.save(content, "spiky.ckpt")
+    assert "no file was written" in cli("export", "model=spiky.ckpt", "precision=int8", "output=m.onnx").error
+    assert not (tmp_path / "m.onnx").exists()
 
 
 @pytest.mark.slow
@@ -38,6 +94,8 @@ def test_export(cli, trained, tmp_path):
     [
         "head=or_cnn",
         "head=corn",
+        "head=regression",
+        "backbone=timm backbone.name=test_vit image_size=32",
         "head=cross_entropy",
         "head=cross_entropy decoding=least_cost",
         "backbone=resnet34 image_size=32",
@@ -52,8 +110,9 @@ def test_every_head_and_paper_backbone_exports(cli, train, tmp_path, keys):
     assert_export_matches(cli, run, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_file_that_disagrees_is_not_kept(cli, trained, tmp_path, monkeypatch):
     (tmp_path / "m.onnx").write_text("previous")
-    monkeypatch.setattr(onnx_export, "_TOLERANCE", -1)
-    assert "not kept" in cli("export", f"model={trained}", "output=m.onnx").error
+    monkeypatch.setattr(onnx_export, "TOLERANCE", -1)
+    assert "not kept" in cli("export", f"model={trained}", "output=m.onnx", "overwrite=true").error
     assert [file.read_text() for file in tmp_path.iterdir()] == ["previous"]

@@ -1,10 +1,9 @@
 import unicodedata
 
 import pytest
-from helpers import SHARED, config_of, metrics_of, needs_shared, noise_image, rows_of
+from helpers import SHARED, config_of, metrics_of, model_of, needs_shared, noise_image, prepared, rows_of
 
-from coral_lightning import UserError, load
-from coral_lightning.data.prepare import prepare
+from coral_lightning import UserError
 from coral_lightning.data.sources import face_sets, read_source
 from coral_lightning.data.splits import count_leaks
 from coral_lightning.reporting.published import published_result
@@ -45,10 +44,10 @@ def test_the_papers_recipe(train, tmp_path):
     face_folder(tmp_path / "data/morph2", "morph2")
     overrides = ["dataset=morph2", "backbone=tiny", "image_size=120", "trainer.max_epochs=1", "dataset.val_share=0"]
     run = train("experiment=paper", *overrides, "dataset.faces=false")
-    model = load(run).models[0]
-    assert model.card.scale.ranks == tuple(range(16, 71)) and len(rows_of(run / "splits.csv")) == 40
-    assert (model.card.preprocessing.stored, model.card.preprocessing.size) == (128, 120)
-    assert [round(share * side) for share, side in zip(model.card.preprocessing.window, (200, 240), strict=True)] == [
+    model = model_of(run)
+    assert model.spec.scale.ranks == tuple(range(16, 71)) and len(rows_of(run / "splits.csv")) == 40
+    assert (model.spec.preprocessing.stored, model.spec.preprocessing.size) == (128, 120)
+    assert [round(share * side) for share, side in zip(model.spec.preprocessing.window, (200, 240), strict=True)] == [
         140
     ] * 2
     # One step of Adam from zero moves a free bias by the rate.
@@ -81,7 +80,7 @@ def test_listed_files_that_are_absent_are_reported_together(tmp_path):
     (tmp_path / "utk_train.csv").write_text(",file,age\n0,21_0_0_1.jpg,0\n1,22_0_0_2.jpg,1\n")
     (tmp_path / "utk_test.csv").write_text(",file,age\n2,23_0_0_3.jpg,2\n")
     with pytest.raises(UserError, match=r"(?s)2 of 3.*22_0_0_2.jpg: missing.*23_0_0_3.jpg: missing"):
-        prepare(DatasetSettings("utkface", str(tmp_path), str(tmp_path)), 16)
+        prepared("utkface", tmp_path, splits=str(tmp_path))
 
 
 @needs_shared
@@ -98,7 +97,7 @@ def test_the_papers_split_files_load_unchanged(tmp_path, monkeypatch, dataset, c
     monkeypatch.setattr(face_sets, "walk_images", lambda root: ages)
     table = read_source(DatasetSettings(dataset, str(tmp_path), str(splits))).table
     assert dict(zip(table["path"], table["label"].astype(int), strict=True)) == ages
-    leaks = count_leaks(table.assign(digest=table.index, given_split=table["split"]))
+    leaks = count_leaks(table.assign(digest=table.index, picture=table.index, given_split=table["split"]))
     assert leaks["test"]["same_group"] / (table["split"] == "test").sum() == pytest.approx(leak, abs=5e-4)
     rows = [
         {"path": path, "split": side}

@@ -75,7 +75,7 @@ def test_align_and_predict_account_for_every_photo(cli, trained, detector, faces
     (points,) = detector.find(aligned)
     assert aligned.size == (200, 240) and abs(points[NOSE_TIP] - (100 + 120j)) < 4
     assert abs(np.angle(eye_line(points), deg=True)) < 3
-    assert "not empty" in cli("align", "input=photos", "output=aligned").error
+    assert "overwrite=true" in cli("align", "input=photos", "output=aligned").error
 
     outcome = cli("predict", f"model={trained}", "input=photos", f"faces_like={faces}", "output=out.csv")
     rows = [(row["face"], row["error"]) for row in rows_of(tmp_path / "out.csv")]

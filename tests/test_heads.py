@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coral_lightning import CoralHead, coral_loss
-from coral_lightning.ordinal.heads import HEADS
+from coral_lightning.ordinal.heads import HEADS, count_inconsistencies
 from coral_lightning.ordinal.losses import balanced_weights, importance_weights
-from coral_lightning.ordinal.outputs import count_inconsistencies
 
 FEATURES, RANKS = 16, 7
 
@@ -72,6 +71,8 @@ def test_head_contract(name, ranks):
         "or_cnn": 2 * (FEATURES + 1) * (ranks - 1),
         "cross_entropy": (FEATURES + 1) * ranks,
         "corn": (FEATURES + 1) * (ranks - 1),
+        "regression": FEATURES + 2,
+        "soft_labels": (FEATURES + 1) * ranks,
     }
     assert sum(parameter.numel() for parameter in head.parameters()) == parameters[name]
 
@@ -84,12 +85,14 @@ def test_head_contract(name, ranks):
 
     labels = torch.arange(70) % ranks
     features = labels[:, None] - labels.float().mean() + 0.05 * torch.randn(70, FEATURES)
-    optimizer = torch.optim.Adam(head.parameters(), 0.1)
-    for _ in range(250):
+    optimizer = torch.optim.Adam(head.parameters())
+    for step in range(300):
+        optimizer.param_groups[0]["lr"] = 0.1 * min(1, (300 - step) / 100)
         optimizer.zero_grad()
         head.losses(head(features), labels).mean().backward()
         optimizer.step()
     assert (head.decode(head(features)) == labels).float().mean() > 0.9
+    assert torch.corrcoef(torch.stack([head.severity(head(features)), labels]))[0, 1] > 0.8
 
 
 @pytest.mark.parametrize("name", HEADS)

@@ -1,16 +1,21 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import SHARED, needs_shared, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import cohen_kappa_score
+from sklearn import metrics as reference
 
 from coral_lightning import UserError
 from coral_lightning.data.cost_file import read_cost_matrix
-from coral_lightning.ordinal import intervals, metrics
-from coral_lightning.ordinal.costs import least_cost_rank, named_cost, rows_not_v_shaped
+from coral_lightning.files import write_frame_as_csv
+from coral_lightning.ordinal import decisions, intervals, metrics
+from coral_lightning.ordinal.calibration import Calibration
+from coral_lightning.ordinal.costs import named_cost, rows_not_v_shaped
+from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
+from coral_lightning.ordinal.scoring import score
 
 GRADES = Scale(("low", "mid", "high"))
 
@@ -30,33 +35,95 @@ GRADES = Scale(("low", "mid", "high"))
 def test_published_predictions_give_the_published_scores(name, expected):
     true = np.array([int(row["age"]) for row in rows_of(SHARED / "splits/morph2/morph2_test.csv")])
     predicted = np.loadtxt(SHARED / f"published/morph2/{name}.txt", delimiter=",", dtype=int)
-    scale = Scale(tuple(range(16, 71)))
-    scores = metrics.error_metrics(scale, true, predicted)
-    within_five = metrics.cumulative_score(scale, true, predicted)["share"][5]
+    predictions = predictions_of(Scale(tuple(range(16, 71))), true, predicted)
+    scores, within_five = metrics.headline_metrics(predictions), metrics.cumulative_score(predictions)["share"][5]
     assert (scores["mae"], scores["rmse"], within_five) == pytest.approx(expected, abs=5e-5)
 
 
+def predictions_of(scale, true, predicted, groups=None, **arrays):
+    names = np.array([f"{number:06d}.png" for number in range(len(true))], dtype=object)
+    groups = np.full(len(true), "", dtype=object) if groups is None else groups.astype(str).astype(object)
+    return Predictions(scale, names, scale.values[true], np.array(predicted), groups, **arrays)
+
+
+def random_predictions(count=200):
+    random = np.random.default_rng(0)
+    true = random.choice(3, count, p=[0.42, 0.18, 0.4])
+    probabilities = random.dirichlet([1] * 3, count) * 0.7 + 0.3 * np.eye(3)[true]
+    arrays = {"bounds": np.tile([0, 1], (count, 1)), "unfamiliar": true == 2, "expected_error": 1.0 * true}
+    return predictions_of(
+        GRADES, true, probabilities.argmax(1), probabilities=probabilities, inconsistencies=true, **arrays
+    )
+
+
 def test_errors_are_in_the_users_units():
-    scores = metrics.error_metrics(Scale((-5, 0, 10)), np.array([0, 2]), np.array([1, 1]))
+    scores = metrics.headline_metrics(predictions_of(Scale((-5, 0, 10)), [0, 2], [1, 1]))
     assert (scores["mae"], scores["bias"], scores["accuracy"]) == (7.5, -2.5, 0)
 
 
 def test_kappa_counts_the_distance_across_an_absent_rank():
     true, predicted = np.random.default_rng(0).choice([0, 1, 4], (2, 60))
-    expected = cohen_kappa_score(true, predicted, labels=range(5), weights="quadratic")
-    assert metrics.quadratic_kappa(Scale(tuple(range(5))), true, predicted) == pytest.approx(expected, abs=1e-6)
-    assert metrics.quadratic_kappa(GRADES, np.array([1, 1]), np.array([1, 1])) is None
+    expected = reference.cohen_kappa_score(true, predicted, labels=range(5), weights="quadratic")
+    assert metrics.headline_metrics(predictions_of(Scale(tuple(range(5))), true, predicted))["kappa"] == pytest.approx(
+        expected
+    )
+    assert metrics.headline_metrics(predictions_of(GRADES, [1, 1], [1, 1]))["kappa"] is None
 
 
-def test_inconsistencies_split_by_right_and_wrong():
-    scores = metrics.inconsistency_metrics(np.array([0, 1, 5]), np.array([True, True, False]))
-    assert list(scores.values()) == [2, 0.5, 5]
+def test_scores_agree_with_scikit_learn_and_each_baseline_has_its_own_constant():
+    predictions = random_predictions()
+    true, predicted = predictions.true, predictions.predicted
+    scores = score(predictions, np.array([42, 18, 40]), named_cost("absolute", GRADES), "absolute")
+    precision, recall, *_ = reference.precision_recall_fscore_support(true, predicted)
+    assert np.allclose([(row["precision"], row["recall"]) for row in scores["by_rank"]], np.c_[precision, recall])
+    for index, row in enumerate(scores["thresholds"]):
+        chances = predictions.probabilities[:, index + 1 :].sum(1)
+        assert row["auc"] == pytest.approx(reference.roc_auc_score(true > index, chances))
+        assert [row["specificity"], row["sensitivity"]] == pytest.approx(
+            reference.recall_score(true > index, predicted > index, average=None)
+        )
+    assert scores["baseline_prediction"] == "mid" and scores["baseline_accuracy"] == (true == 0).mean()
+    assert scores["inconsistencies_wrong"] == true[true != predicted].mean()
+
+
+@pytest.mark.parametrize(("groups", "size"), [(60, 1), (20, 6)])
+def test_confidence_intervals_cover_in_simulation_also_when_errors_come_in_groups(groups, size):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(100):
+        errors, names = random.integers(3, size=groups).repeat(size), np.arange(groups).repeat(size)
+        found = metrics.confidence_intervals(predictions_of(GRADES, 0 * errors, errors, names))
+        covered.append([found[name][0] <= truth <= found[name][1] for name, truth in (("mae", 1), ("accuracy", 1 / 3))])
+    assert 0.91 <= np.mean(covered) <= 0.99
+    assert metrics.confidence_intervals(predictions_of(GRADES, [1] * 20, [1] * 20))["accuracy"][0] < 0.9
+
+
+def test_predictions_can_be_joined_saved_and_read_back(tmp_path):
+    whole = random_predictions()
+    joined = Predictions.join([whole[np.arange(50, 200)], whole[np.arange(50)]])
+    write_frame_as_csv(tmp_path / "p.csv", joined.to_frame())
+    read = Predictions.from_frame(pd.read_csv(tmp_path / "p.csv", dtype=str), GRADES, whole.groups)
+    for name in ("values", "predicted", "bounds", "probabilities", "unfamiliar", "expected_error"):
+        assert np.allclose(getattr(read, name), getattr(whole, name), atol=1e-6)
+
+
+def test_handing_over_the_least_sure_images_lowers_the_error():
+    predictions = predictions_of(
+        GRADES, [0] * 10, [2, 1] + [0] * 8, unfamiliar=np.arange(10) == 0, expected_error=np.eye(10)[1]
+    )
+    shares, remaining = decisions.remaining_error(predictions)
+    assert np.interp([0, 0.1, 0.2], shares, remaining) == pytest.approx([0.3, 1 / 9, 0])
+
+
+def test_a_label_is_the_less_believable_the_farther_it_lies():
+    predictions = predictions_of(GRADES, [0, 1, 2], [0] * 3, probabilities=np.tile([0.98, 0.01, 0.01], (3, 1)))
+    assert decisions.label_surprise(predictions) == pytest.approx([0, 1, 2], abs=0.07)
 
 
 def test_least_cost_is_the_median_or_the_mode():
-    distribution = torch.tensor([[0.45, 0.15, 0.4]])
-    costs = [torch.tensor(named_cost(name, GRADES)) for name in ("absolute", "classification")]
-    assert [least_cost_rank(distribution, cost).item() for cost in costs] == [1, 0]
+    predictions = predictions_of(GRADES, [0], [2], probabilities=np.array([[0.45, 0.15, 0.4]]))
+    assert [
+        predictions.decoded_by(named_cost(name, GRADES)).predicted[0] for name in ("absolute", "classification")
+    ] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -111,12 +178,28 @@ def test_intervals_cover_even_when_the_model_is_overconfident(level):
     centre = 30 * torch.rand(8000)
     true = (centre + 4 * torch.randn(8000)).round().clamp(0, 29).long()
     distribution = (-(torch.arange(30) - centre[:, None]).abs()).softmax(1)
-    predicted = distribution.argmax(1)
-    scores = intervals.calibration_scores(distribution[:4000], predicted[:4000], true[:4000])
-    lower, upper = intervals.interval(distribution, predicted, intervals.conformal_threshold(scores, level))
-    assert ((lower <= true) & (true <= upper))[4000:].float().mean() == pytest.approx(level, abs=0.025)
+    assert coverage(distribution, true, level).mean() == pytest.approx(level, abs=0.025)
+
+
+def coverage(distribution, true, level, kind="overall"):
+    """Calibrated on the first half, and judged on the second."""
+    half, predicted = len(true) // 2, distribution.argmax(1)
+    scores = intervals.plausibility(distribution, predicted)[range(len(true)), true]
+    thresholds = Calibration(scores[:half].numpy(), true[:half].numpy()).thresholds(distribution.shape[1], level, kind)
+    lower, upper = intervals.interval(distribution, predicted, torch.tensor(thresholds))
+    return ((lower <= true) & (true <= upper))[half:].float()
+
+
+def test_per_rank_intervals_also_cover_a_rare_rank_that_the_model_shrinks_from():
+    torch.manual_seed(0)
+    true = torch.multinomial(torch.tensor([30.0, 30, 20, 15, 5]), 4000, replacement=True)
+    distribution = (-((torch.arange(5) - (0.7 * true + 0.5 * torch.randn(4000))[:, None]) ** 2)).softmax(1)
+    overall, per_rank = (
+        coverage(distribution, true, 0.9, kind)[true[2000:] == 4].mean() for kind in ("overall", "per_rank")
+    )
+    assert overall < 0.7 and per_rank > 0.84
 
 
 def test_too_few_scores_give_no_threshold():
-    assert intervals.conformal_threshold(torch.rand(8), 0.9) is None
-    assert intervals.conformal_threshold(torch.arange(9.0), 0.9) == 0
+    assert Calibration(np.arange(8.0), np.zeros(8, int)).thresholds(2, 0.9) is None
+    assert Calibration(np.arange(9.0), np.zeros(9, int)).thresholds(2, 0.9, "per_rank").tolist() == [0, 0]

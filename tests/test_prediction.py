@@ -1,13 +1,20 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import graded_folder, metrics_of, noise_image, rows_of, synthetic_root
+import torch
+from helpers import graded_folder, metrics_of, model_of, noise_image, rows_of, synthetic_root
 from PIL import Image
 
 from coral_lightning import UserError, load
+from coral_lightning.inference.decoder import Encoder
+from coral_lightning.inference.heatmaps import contributions
+from coral_lightning.models.architecture import Architecture
+from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.runs.model import Model
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +30,12 @@ def answers(rows):
 def test_a_moved_checkpoint_repeats_the_runs_predictions(trained, images, tmp_path):
     predictor = load(shutil.copy(trained / "best.ckpt", tmp_path / "moved.ckpt"))
     expected = answers(rows_of(trained / "predictions.csv"))
-    for inputs in (images, map(Image.open, images), np.stack([np.asarray(Image.open(file)) for file in images])):
+    for inputs in (
+        images,
+        map(Image.open, images),
+        map(Path.read_bytes, images),
+        np.stack([np.asarray(Image.open(file)) for file in images]),
+    ):
         assert answers(predictor.predict(inputs).to_dict("records")) == expected
 
 
@@ -46,6 +58,8 @@ def test_probabilities_and_levels(trained, images):
     each, above = table.filter(regex=r"^p_\d").to_numpy(), table.filter(like="p_above").to_numpy()
     assert np.allclose(1 - each.cumsum(1)[:, :-1], above, atol=1e-5) and np.allclose(each.sum(1), 1, atol=1e-5)
     assert (table["prediction"] == 1 + (above > 0.5).sum(1)).all()
+    distances = np.abs(np.arange(1, 11) - table[["prediction"]].to_numpy())
+    assert np.allclose(table["expected_error"], (each * distances).sum(1), atol=1e-4)
     wide = predictor.predict(images, level=0.97)
     assert (wide["lower"] <= table["lower"]).all() and wide["upper"].sum() > table["upper"].sum()
     with pytest.warns(UserWarning, match="need 999 validation images"):
@@ -74,7 +88,7 @@ def test_bad_images_get_a_row_and_names_stay_text(cli, trained, tmp_path):
     outcome = cli("predict", f"model={trained}", "input=.", "output=out.csv")
     rows = rows_of(tmp_path / "out.csv")
     assert "1 images could not be labelled" in outcome.error and "only output 1 to 10" in outcome.err
-    assert list(rows[0]) == ["path", "prediction", "lower", "upper", "error"]
+    assert list(rows[0]) == ["path", "prediction", "lower", "upper", "error", "unfamiliar", "expected_error"]
     assert [(row["path"], bool(row["prediction"]), bool(row["error"])) for row in rows] == [
         ("./=1+1.png", True, False),
         ("März (2)/b.png", True, False),
@@ -121,3 +135,75 @@ def test_evaluate_on_other_data(cli, trained, images, tmp_path):
         "unknown": 1,
     }
     assert "1 of 4 images were trained on" in outcome.out
+
+
+def test_a_table_lists_the_images_to_label(cli, trained, tmp_path):
+    for name in ("a", "b", "unlisted"):
+        noise_image(tmp_path / f"test/{name}.png", 0)
+    (tmp_path / "todo.csv").write_text("id_code;note\nb;x\ngone;y\na;z\n")
+    assert "1 images could not" in cli("predict", f"model={trained}", "input=todo.csv", "output=out.csv").error
+    rows = [(row["path"], row["error"]) for row in rows_of(tmp_path / "out.csv")]
+    assert rows == [("test/b.png", ""), ("gone", "missing"), ("test/a.png", "")]
+
+
+def test_an_unfamiliar_image_keeps_its_guess_and_gets_the_whole_scale(cli, trained, images, tmp_path):
+    random = np.random.default_rng(0)
+    flat = [np.full((64, 64, 3), colour, np.uint8) for colour in (0, 255, (255, 0, 0))]
+    foreign = load(trained).predict([*flat, random.integers(256, size=(64, 64, 3), dtype=np.uint8)])
+    assert foreign["unfamiliar"].all() and foreign["prediction"].notna().all()
+    assert set(zip(foreign["lower"], foreign["upper"], strict=True)) == {(1, 10)}
+    assert load(trained).predict(images)["unfamiliar"].mean() == metrics_of(trained)["test"]["unfamiliar"] <= 0.04
+    for number in range(4):
+        noise_image(tmp_path / f"noise/{1 + number % 2}/{number}.png", number, (64, 64))
+    assert (
+        "100% of the images are unlike"
+        in cli("evaluate", f"model={trained}", "dataset=folder", "dataset.root=noise", "output=o").out
+    )
+    assert cli("predict", f"model={trained}", "input=noise").out.splitlines()[1].split(",")[5] == "true"
+
+
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext", "test_vit", "swin_tiny_patch4_window7_224"])
+def test_any_backbone_gives_activations_and_heat_maps(backbone):
+    architecture, pixels = Architecture(backbone, "corn", 3, 64), 255 * torch.rand(2, 64, 64, 3)
+    network = OrdinalNetwork(architecture, zero_init_residual=False).eval()
+    _, *stages = Encoder(Model(None, network))(pixels)
+    assert len(stages) == 3 and all(stage.ndim == 2 and stage.shape[1] >= 16 for stage in stages)
+    shares = contributions(network, pixels)
+    assert shares.shape[1] == shares.shape[2] > 1 and shares.std((1, 2)).all()
+
+
+def test_the_shares_of_a_heat_map_add_up_to_corals_score(trained, images):
+    network = model_of(trained).network
+    pixels = torch.tensor(np.stack([Image.open(file).resize((56, 56)) for file in images[:3]]))
+    score = network.head.linear(network.features(pixels))[:, 0]
+    torch.testing.assert_close(contributions(network, pixels).sum((1, 2)), score, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "image_size=64",
+        pytest.param("backbone=timm backbone.name=test_vit image_size=64 optimizer.lr=1e-3", marks=pytest.mark.slow),
+        pytest.param("backbone=timm backbone.name=vgg11_bn image_size=64 optimizer.lr=1e-5", marks=pytest.mark.slow),
+    ],
+)
+def test_heat_maps_point_at_the_cause(cli, train, tmp_path, keys):
+    """The grade is the redness of a spot in one of the corners."""
+    random, corners = np.random.default_rng(0), {}
+    for number in range(150):
+        pixels, corner = random.integers(60, 120, (64, 64, 3), dtype=np.uint8), random.integers(2, size=2)
+        top, left = 8 + 32 * corner
+        pixels[top : top + 16, left : left + 16, 0] += np.uint8(60 * (number % 3))
+        (tmp_path / f"spots/{number % 3}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / f"spots/{number % 3}/{number}.png")
+        corners[f"{number}.png"] = tuple(corner)
+    steps = "trainer.max_steps=20" if "vgg" in keys else "trainer.max_epochs=10"
+    run = train(*keys.split(), steps, "backbone.pretrained=false", "seconds_between_saves=999", data="spots")
+    assert not any(cli("predict", f"model={run}", "input=spots/2", "heatmaps=maps").error for _ in range(2))
+    hits = []
+    for file in (tmp_path / "maps").iterdir():
+        colours = np.asarray(Image.open(file), float)
+        redness = (colours[..., 0] - colours[..., 2]).reshape(2, 128, 2, 128).mean((1, 3))
+        hits.append(np.unravel_index(redness.argmax(), (2, 2)) == corners[file.name])
+    assert len(hits) == 50 and np.mean(hits) >= 0.8
+    shutil.rmtree(run)

@@ -1,6 +1,7 @@
 """The real commands, as separate processes."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,7 +10,8 @@ import time
 
 import psutil
 import pytest
-from helpers import command, config_of, metrics_of, rows_of, run_process, same_weights
+import torch
+from helpers import ROOT, command, config_of, metrics_of, noise_image, rows_of, run_process, same_weights
 
 SMOKE = ["experiment=smoke", "trainer.accelerator=cpu"]
 
@@ -38,22 +40,42 @@ def start(run, *keys):
 
 def test_a_default_run_is_quiet_and_a_refused_one_frees_its_directory(tmp_path):
     refused = run_process("train", "dataset=folder", "hydra.run.dir=run", cwd=tmp_path)
-    assert refused.returncode and "Set dataset.root" in refused.stderr and "Traceback" not in refused.stderr
+    assert refused.returncode and refused.stderr.startswith("Error: There is no folder")
     result = run_process("train", *SMOKE, "hydra.run.dir=run", cwd=tmp_path)
     assert result.returncode == 0 and f"Results: {tmp_path / 'run'}" in result.stdout
-    assert {line.split()[0] for line in result.stderr.splitlines()} == {"Scale:", "Images:", "Training", "Epoch"}
+    assert {line.split()[0] for line in result.stderr.splitlines()} == {
+        "Scale:",
+        "Images:",
+        "Subjects",
+        "Training",
+        "Expect",
+        "Epoch",
+    }
 
 
 def test_a_ddp_sweep_survives_a_failed_job_and_counts_each_image_once(tmp_path):
+    shutil.copy(ROOT / "tests/example_plugin.py", tmp_path)
     keys = ["trainer.devices=2", "dataset.count=315", "batch_size=5,16", "hydra.sweep.dir=runs"]
+    keys += ["plugins=[example_plugin]", "head=two_layers"]
     result = run_process("train", *SMOKE, *keys, "-m", cwd=tmp_path)
     assert result.returncode and "multiple of 2" in result.stderr and "Traceback" not in result.stderr
     assert {path.name for path in tmp_path.glob("*/*")} == {"0", "1", "multirun.yaml"}
     run = tmp_path / "runs/1"
     metrics = metrics_of(run)
     assert config_of(run)["batch_size"] == 16 and metrics["training"]["hardware"].startswith("2 x CPU")
-    assert metrics["test"]["n"] == len({row["path"] for row in rows_of(run / "predictions.csv")}) == 63
-    assert metrics["val"]["n"] == metrics["data"]["images"]["val"] == 25
+    assert (
+        metrics["test"]["n"]
+        == len({row["path"] for row in rows_of(run / "predictions.csv")})
+        == metrics["data"]["images"]["test"]
+    )
+    assert (
+        metrics["val"]["n"]
+        == metrics["data"]["images"]["val"]
+        == len(torch.load(run / "last.ckpt")["validation"]["values"])
+    )
+    predict = ["predict", f"model={run}", f"input={noise_image(tmp_path / 'a.png', 0)}"]
+    assert "plugins=[module]" in run_process(*predict, cwd=tmp_path).stderr
+    assert run_process(*predict, "plugins=[example_plugin]", cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.slow

@@ -9,16 +9,19 @@ from helpers import graded_folder, metrics_of, rows_of
 def test_the_run_page_is_self_contained_and_holds_no_user_images(trained):
     page = (trained / "report.html").read_text()
     sources = re.findall(r'(?:src|href)="([^,"]*)', page)
-    assert sources == ["data:image/svg+xml;base64"] * 7
+    assert sources == ["data:image/svg+xml;base64"] * 10
     assert f"{metrics_of(trained)['test']['mae']:.3f}" in page and "coral_lightning.train experiment=smoke" in page
 
 
-def test_users_text_stays_text_and_images_come_on_request(train, tmp_path):
+def test_users_text_stays_text_and_images_come_on_request(train, cli, tmp_path):
     labels = ["<script>$x^", "=cmd"]
     root = graded_folder(tmp_path / "photos", labels)
-    run = train("dataset=folder", f"dataset.root={root}", f"dataset.ranks={labels}", "embed_images=true")
+    run = train(
+        "dataset=folder", f"dataset.root={root}", f"dataset.ranks={labels}", "embed_images=true", "trainer.max_steps=1"
+    )
     page = (run / "report.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page and "data:image/jpeg" in page
+    assert not cli("report", f"runs={run}", "output=out").error
     assert not any(cell.startswith("=") for row in rows_of(run / "splits.csv") for cell in row.values())
 
 
@@ -31,6 +34,8 @@ def test_only_seeds_are_averaged(cli, tmp_path):
     assert not cli("report", "runs=runs", "output=out").error
 
     rows = rows_of(tmp_path / "out/summary.csv")
+    assert [row["val_mae"] for row in rows] == sorted((row["val_mae"] for row in rows), key=float)
+    rows.sort(key=lambda row: (row["seeds"], row["head"]))
     assert [(row["head"], row["seeds"]) for row in rows] == [("coral", "0 1"), ("or_cnn", "0 1"), ("coral", "2")]
     errors = [metrics_of(tmp_path / f"runs/{job}")["test"]["mae"] for job in (0, 1)]
     assert float(rows[0]["mae_mean"]) == pytest.approx(statistics.mean(errors))
@@ -39,3 +44,32 @@ def test_only_seeds_are_averaged(cli, tmp_path):
     markdown = (tmp_path / "out/summary.md").read_text()
     assert "| cut | unfinished |" in markdown and "| copy | repeats" in markdown
     assert (tmp_path / "out/report.html").read_text().count("data:image/svg") == 3
+
+
+def test_folds_are_pooled_compared_fairly_and_searched_for_wrong_labels(cli, tmp_path):
+    root = graded_folder(tmp_path / "photos", [0, 1, 2], 40)
+    for name in ("0_0.png", "0_1.png"):
+        (root / "0" / name).rename(root / "2" / name)
+    keys = ["experiment=smoke", "dataset=folder", "dataset.root=photos", "image_size=24", "dataset.folds=3"]
+    sweep = ["dataset.fold=0,1,2", "trainer.max_steps=1,40", "hydra.sweep.dir=runs", "-m"]
+    assert not cli("train", *keys, "seconds_between_saves=99", *sweep).error
+    page = cli("report", "runs=runs", "output=out").out
+    good, bad = rows_of(tmp_path / "out/summary.csv")
+    assert (good["runs"], good["n"], good["folds"]) == ("3", "120", "0 1 2") and good["name"].endswith("max_steps=40")
+    assert "max_steps=40 is better, beyond the noise" in page and "missing" not in page
+    pooled = [row for row in rows_of(tmp_path / "out/out_of_fold.csv") if row["settings"] == good["name"]]
+    assert len({row["path"] for row in pooled}) == len(pooled) == 120
+    assert float(good["mae_mean"]) == pytest.approx(statistics.mean(abs(float(row["deviation"])) for row in pooled))
+    assert (
+        float(good["median_mae_low"])
+        < float(good["median_mae_mean"])
+        < float(good["median_mae_high"])
+        < float(bad["mae_mean"])
+    )
+
+    for job in "024":
+        shutil.rmtree(f"runs/{job}")
+    assert not cli("report", "runs=runs", "output=out").error
+    assert {row["path"] for row in rows_of(tmp_path / "out/suspects.csv")[:2]} == {"2/0_0.png", "2/0_1.png"}
+    shutil.rmtree("runs/5")
+    assert "missing the folds [2]" in cli("report", "runs=runs", "output=out").out

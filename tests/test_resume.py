@@ -1,12 +1,13 @@
 import shutil
+import signal
 
 import pytest
 import torch
-from helpers import graded_folder, metrics_of, noise_image, same_weights
+from helpers import graded_folder, metrics_of, model_of, noise_image, same_weights
+from pytorch_lightning.callbacks import LambdaCallback
 
-from coral_lightning import load
-from coral_lightning.runs.checkpoint import Model
-from coral_lightning.training import callbacks, trainer
+from coral_lightning import UserError, fit
+from coral_lightning.training import callbacks
 
 
 class Killed(BaseException):
@@ -26,9 +27,8 @@ def interrupted(train, monkeypatch, tmp_path):
             write(*arguments)
 
         with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(trainer, "SECONDS_BETWEEN_SAVES", {})
             patch.setattr(callbacks, "write_checkpoint", dying)
-            train(*overrides)
+            train(*overrides, "seconds_between_saves=0")
         return tmp_path / "run"
 
     return call
@@ -73,39 +73,54 @@ def test_resume_follows_moved_data_but_refuses_changes(cli, interrupted, tmp_pat
     assert not cli("train", f"resume={run}", "dataset.root=new").error
 
 
-@pytest.fixture
-def rare_saves(monkeypatch):
-    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_SAVES", {"cpu": 1e9, "cuda": 1e9})
+RARELY = "seconds_between_saves=1e9"
 
 
 @pytest.mark.parametrize("limit", ["trainer.max_epochs=4", "trainer.max_steps=18"])
-def test_saving_rarely_leaves_the_same_files(train, monkeypatch, request, limit):
-    monkeypatch.setattr(Model, "validation_mae", lambda model: [3, 1, 2, 2][len(model.card.history) % 4])
-    keys, written = [limit, "dataset.count=100", "head.refit=false"], []
-    often = train(*keys, name="often")
-    request.getfixturevalue("rare_saves")
-    write = callbacks.write_checkpoint
-    monkeypatch.setattr(
-        callbacks, "write_checkpoint", lambda content, file: written.append(file) or write(content, file)
-    )
-    rarely = train(*keys)
-    assert [file.name for file in written] == ["best.ckpt", "last.ckpt"]
-    assert metrics_of(rarely)["training"]["best_epoch"] == 2
+def test_saving_rarely_leaves_the_same_files(train, tmp_path, limit):
+    def score(trainer, module):
+        module.val_mae = [3, 1, 2, 2][trainer.current_epoch]
+        files.append(len(list(tmp_path.glob("run/*.ckpt"))))
+
+    keys, files = [limit, "dataset.count=100", "head.refit=false"], []
+    often = train(*keys, name="often", callbacks=[LambdaCallback(on_validation_end=score)])
+    rarely = train(*keys, RARELY, callbacks=[LambdaCallback(on_validation_end=score)])
+    assert not any(files) and metrics_of(rarely)["training"]["best_epoch"] == 2
     assert same_weights(often, rarely) and same_weights(often, rarely, "best.ckpt")
 
 
-def test_a_time_limit_saves_before_it_stops(train, rare_saves):
-    run = train("trainer.max_time=00:00:00:03", "trainer.max_epochs=5000")
-    assert len(load(run / "last.ckpt").models[0].card.history) == len(metrics_of(run)["training"]["history"]) < 5000
+def test_a_time_limit_saves_before_it_stops(train):
+    run = train("trainer.max_time=00:00:00:02", "trainer.max_epochs=5000", RARELY)
+    assert model_of(run / "last.ckpt").epoch == len(metrics_of(run)["training"]["history"]) < 5000
 
 
-def test_divergence_stops_the_run_and_keeps_the_best_checkpoint(cli, monkeypatch, tmp_path, rare_saves):
-    def spoil(_, __, module):
+def test_divergence_stops_the_run_and_keeps_the_best_checkpoint(train, tmp_path):
+    def spoil(_, module):
         if module.current_epoch == 1:
             module.network.head.linear.weight.data.fill_(torch.nan)
 
-    monkeypatch.setattr(callbacks.EpochEnd, "on_train_epoch_start", spoil)
-    assert "diverged in epoch 2" in cli("train", "experiment=smoke", "hydra.run.dir=run").error
-    (model,) = load(tmp_path / "run").models
-    assert len(model.card.history) == 1 and model.network.head.linear.weight.isfinite().all()
+    with pytest.raises(UserError, match="diverged in epoch 2"):
+        train(RARELY, callbacks=[LambdaCallback(on_train_epoch_start=spoil)])
+    model = model_of(tmp_path / "run")
+    assert model.epoch == 1 and model.network.head.linear.weight.isfinite().all()
     assert not (tmp_path / "run/metrics.json").exists()
+
+
+def test_a_run_that_stops_early_is_scored_and_resumes_exactly(train, interrupted):
+    keys = ["callbacks=early_stopping", "callbacks.early_stopping.patience=2", "+callbacks.early_stopping.min_delta=9"]
+    keys += ["trainer.max_epochs=9", "dataset.count=100"]
+    whole, run = train(*keys, name="whole"), interrupted(2, *keys)
+    for _ in range(2):  # the second time, it has stopped already
+        assert len(fit(f"resume={run}").metrics["training"]["history"]) == 3 and same_weights(whole, run)
+        (run / "metrics.json").unlink()
+
+
+def test_ctrl_c_interrupts_fit_and_leaves_the_process_alive(train, tmp_path):
+    def press(trainer, _):
+        if trainer.current_epoch:
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        train("dataset.count=100", callbacks=[LambdaCallback(on_train_epoch_start=press)])
+    assert signal.getsignal(signal.SIGINT) is handler and fit(f"resume={tmp_path / 'run'}").metrics["test"]["n"] == 20

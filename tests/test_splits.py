@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 from coral_lightning import UserError
 from coral_lightning.data.splits import assign_splits, count_leaks
+from coral_lightning.data.subjects import link
 from coral_lightning.settings import DatasetSettings
 
 
@@ -16,7 +19,21 @@ def table_of(ranks, **columns):
 
 
 def split(table, **keys):
+    table = table.assign(picture=table["digest"], unit=link(table["digest"].to_numpy(), table["group"]))
     return table.assign(given_split=table["split"], split=assign_splits(table, DatasetSettings(**keys)))
+
+
+@pytest.mark.parametrize(("ranks", "group_size"), [(3, 1), (40, 1), (5, 4)])
+def test_adding_images_moves_about_as_few(ranks, group_size):
+    moved = []
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        groups = random.permutation(307) // group_size
+        table = table_of(random.integers(ranks, size=307)[groups], group=[f"{seed}-{group}" for group in groups])
+        before, after = split(table[:300]), split(table)
+        moved.append((before["split"] != after["split"][:300]).sum())
+        assert (after["split"] == "test").mean() == pytest.approx(0.2, abs=0.03)
+    assert np.mean(moved) <= 7 and max(moved) <= 14
 
 
 def test_each_rank_is_split_in_proportion():
@@ -34,7 +51,7 @@ def test_nothing_crosses_sides_and_row_order_is_irrelevant(seed, count):
     assert set(result["split"]) == {"train", "val", "test"}
     assert result.groupby("digest")["split"].nunique().max() == 1
     assert result[result["group"] != ""].groupby("group")["split"].nunique().max() == 1
-    assert split(table.sample(frac=1, random_state=seed)).sort_index().equals(result)
+    assert split(table.sample(frac=1, random_state=seed))["split"].sort_index().equals(result["split"])
 
 
 @pytest.mark.parametrize("before", range(20, 30))
@@ -64,14 +81,13 @@ def test_a_given_split_is_kept_and_its_leaks_are_counted():
     assert result["split"].tolist()[20:] == ["test"] * 4 and (result["split"] == "val").sum() == 2
     leaks = count_leaks(result)
     assert not any(leaks["val"].values())
-    assert leaks["test"] == {"identical": 1, "same_group": 2, "identical_val": 0, "same_group_val": 0}
+    assert +Counter(leaks["test"]) == {"identical": 1, "same_group": 2}
     with_val = table.assign(split=["val"] * 2 + ["train"] * 18 + ["test"] * 4)
-    assert count_leaks(split(with_val))["test"] == {
-        "identical": 0,
+    assert +Counter(count_leaks(split(with_val))["test"]) == {
         "same_group": 1,
         "identical_val": 1,
         "same_group_val": 1,
     }
-    assert split(table, val_share=0)["split"].equals(table["split"])
+    assert split(table, val_share=0)["split"].tolist() == table["split"].tolist()
     with pytest.raises(UserError, match="already has one"):
         split(table, fold=0)

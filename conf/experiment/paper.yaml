@@ -1,5 +1,8 @@
 # @package _global_
 # The recipe of the authors' released code, which produced their published logs.
+defaults:
+  - override /backbone: resnet34
+
 recipe: paper
 batch_size: 256
 fill_last_batch: false

@@ -4,20 +4,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from coral_lightning.errors import UserError
-    from coral_lightning.inference.predictor import load
-    from coral_lightning.ordinal.heads import CoralHead
-    from coral_lightning.ordinal.losses import coral_loss
+    from coral_lightning.api import Run as Run
+    from coral_lightning.api import fit as fit
+    from coral_lightning.data.sources.source import Source as Source
+    from coral_lightning.errors import UserError as UserError
+    from coral_lightning.inference.predictor import load as load
+    from coral_lightning.ordinal.heads import CoralHead as CoralHead
+    from coral_lightning.ordinal.heads import OrdinalHead as OrdinalHead
+    from coral_lightning.ordinal.losses import coral_loss as coral_loss
+    from coral_lightning.plugins import register_backbone as register_backbone
+    from coral_lightning.plugins import register_head as register_head
+    from coral_lightning.plugins import register_reader as register_reader
+    from coral_lightning.training.datamodule import OrdinalDataModule as OrdinalDataModule
+    from coral_lightning.training.module import OrdinalModule as OrdinalModule
 
-__all__ = ["CoralHead", "UserError", "coral_loss", "load"]
-
-# Imported on first use, so that `--help` does not wait for torch.
+# Imported on first use, so that `--help` does not wait for torch, and an ONNX server needs none.
 _HOMES = {
     "CoralHead": "ordinal.heads",
+    "OrdinalDataModule": "training.datamodule",
+    "OrdinalHead": "ordinal.heads",
+    "OrdinalModule": "training.module",
+    "Run": "api",
+    "Source": "data.sources.source",
     "UserError": "errors",
     "coral_loss": "ordinal.losses",
+    "fit": "api",
     "load": "inference.predictor",
+    "register_backbone": "plugins",
+    "register_head": "plugins",
+    "register_reader": "plugins",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

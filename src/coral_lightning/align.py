@@ -6,11 +6,12 @@ from pathlib import Path
 from omegaconf import MISSING, DictConfig
 
 from coral_lightning.cli.entry import run_command, typed
+from coral_lightning.cli.options import CommandOptions
 from coral_lightning.errors import UserError
 
 
 @dataclass
-class AlignOptions:
+class AlignOptions(CommandOptions):
     input: str = MISSING
     output: str = MISSING
     width: int = 200
@@ -21,14 +22,15 @@ class AlignOptions:
 
 def align(config: DictConfig) -> None:
     options: AlignOptions = typed(config)
-    if not all(16 <= side <= 4096 for side in (options.width, options.height)) or (options.eye_distance or 0) < 0:
+    if not all(16 <= length <= 4096 for length in (options.width, options.height)) or (options.eye_distance or 0) < 0:
         raise UserError("width and height lie between 16 and 4096 pixels, and eye_distance is positive.")
     from coral_lightning.faces.alignment import ALIGNED, RECORD, align_folder
     from coral_lightning.faces.detector import FaceDetector
 
     source, target = Path(options.input).expanduser(), Path(options.output).expanduser()
     size = (options.width, options.height)
-    outcomes = align_folder(source, target, FaceDetector(options.landmarks), size, options.eye_distance)
+    detector = FaceDetector(options.landmarks)
+    outcomes = align_folder(source, target, detector, size, options.eye_distance, options.overwrite)
     print(", ".join(f"{count:,} {status}" for status, count in outcomes.most_common()) + f". See {target / RECORD}")
     if not outcomes[ALIGNED]:
         raise UserError("No image shows exactly one face.")

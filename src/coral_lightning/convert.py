@@ -6,12 +6,13 @@ from pathlib import Path
 from omegaconf import MISSING, DictConfig
 
 from coral_lightning.cli.entry import output_file, run_command, typed
-from coral_lightning.errors import UserError
+from coral_lightning.cli.options import CommandOptions
+from coral_lightning.outputs import guard_outputs
 from coral_lightning.settings import DatasetSettings
 
 
 @dataclass
-class ConvertOptions:
+class ConvertOptions(CommandOptions):
     input: str = MISSING
     output: str = MISSING
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
@@ -20,14 +21,13 @@ class ConvertOptions:
 def convert(config: DictConfig) -> None:
     options: ConvertOptions = typed(config)
     output = output_file(options.output, ".ckpt")
-    if output.exists():
-        raise UserError(f"{output} already exists. Choose another output.")
+    guard_outputs("convert", [output], [options.input], options.overwrite)
     from coral_lightning.runs.authors import from_authors
     from coral_lightning.runs.checkpoint import pack, write_checkpoint
 
     model = from_authors(Path(options.input).expanduser(), options.dataset)
     write_checkpoint(pack(model), output)
-    print(f"Wrote {output}: a {model.card.architecture.head} head for the ages {model.card.scale}.")
+    print(f"Wrote {output}: a {model.spec.architecture.head} head for the ages {model.spec.scale}.")
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """Mistakes that the user can mend, and the wording they share."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -8,12 +10,34 @@ class UserError(ValueError):
     """Its message names the cause and the remedy. Commands print it without a traceback."""
 
 
+class BadImage(Exception):
+    """Its message says why an image cannot be used."""
+
+
 def listing(items: Sequence[object], most: int = 50) -> str:
     """One indented line per item, cut short so that a message stays readable."""
     lines = [f"  {item}" for item in items[:most]]
     if len(items) > most:
         lines.append(f"  ... and {len(items) - most:,} more")
     return "\n".join(lines)
+
+
+def paste(key: str, value: object) -> str:
+    """An override that survives both the shell and Hydra's grammar.
+
+    >>> print(paste("seed", 1), paste("dataset.ranks", ["low", "1, 2"]), paste("resume", "Smith, J"))
+    seed=1 "dataset.ranks=[low,'1, 2']" "resume='Smith, J'"
+    """
+    text = f"{key}={hydra_value(value)}"
+    return f'"{text}"' if shlex.quote(text) != text and not re.search(r'["$`!\\]', text) else shlex.quote(text)
+
+
+def hydra_value(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(hydra_value, value))}]"
+    if not isinstance(value, str) or re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z/][\w/.-]*", value, re.I | re.A):
+        return str(value)
+    return "'" + re.sub(r"(\\*)('|\$\{|\Z)", lambda m: 2 * m[1] + ("\\" + m[2] if m[2] else ""), value) + "'"
 
 
 def require_choice(key: str, value: object, choices: Sequence[str]) -> None:

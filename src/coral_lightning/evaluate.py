@@ -6,16 +6,16 @@ from typing import Any
 
 from omegaconf import MISSING, DictConfig
 
-from coral_lightning.cli.entry import command_line, run_command, typed
-from coral_lightning.cli.model_options import ModelOptions
-from coral_lightning.cli.run_config import with_absolute_paths
-from coral_lightning.errors import UserError
-from coral_lightning.runs.directory import CONFIG, RunDirectory
-from coral_lightning.settings import DatasetSettings
+from coral_lightning.cli.entry import given_overrides, run_command, typed
+from coral_lightning.cli.options import InferenceOptions
+from coral_lightning.configuration.stored import command_line, refuse_unread_keys, with_absolute_paths
+from coral_lightning.outputs import guard_outputs
+from coral_lightning.runs.directory import RESULT_FILES, RunDirectory
+from coral_lightning.settings import DatasetSettings, as_list
 
 
 @dataclass
-class EvaluateOptions(ModelOptions):
+class EvaluateOptions(InferenceOptions):
     output: str = MISSING
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
     split: str = "auto"
@@ -24,26 +24,23 @@ class EvaluateOptions(ModelOptions):
 
 
 def evaluate(config: DictConfig) -> None:
+    refuse_unread_keys(config.dataset, given_overrides())
     options: EvaluateOptions = typed(with_absolute_paths(config))
+    options.white_level = options.white_level or options.dataset.white_level
     output = RunDirectory(Path(options.output).expanduser().absolute())
-    if (output.path / CONFIG).exists():
-        raise UserError(f"{output.path} is a run directory, whose results would be lost. Choose another output.")
     from coral_lightning.inference import evaluation
+    from coral_lightning.reporting.gallery import describe_model, worst_errors
     from coral_lightning.reporting.results import publish
 
     predictor = options.load()
-    by = [options.by] if isinstance(options.by, str | int) else options.by
-    root, predictions, metrics = evaluation.evaluate(
-        predictor, options.dataset, options.split, options.level, None if by is None else list(map(str, by))
-    )
-    publish(
-        output,
-        predictor,
-        predictions,
-        metrics,
-        command_line("evaluate"),
-        root if options.embed_images else None,
-    )
+    tables = [*as_list(options.dataset.file), *as_list(predictor.description.provenances[0].dataset.get("file"))]
+    targets = [output.path / name for name in RESULT_FILES]
+    guard_outputs("evaluate", targets, [*options.models, *tables], options.overwrite)
+    by = None if options.by is None else list(map(str, as_list(options.by)))
+    result = evaluation.evaluate(predictor, options.dataset, options.split, options.level, by)
+    pictures = worst_errors(predictor, result.predictions, result.root) if options.embed_images else []
+    metrics = result.metrics | {"model": describe_model(predictor)}
+    publish(output, result.predictions, metrics, command_line("evaluate", given_overrides()), pictures)
 
 
 def main() -> None:

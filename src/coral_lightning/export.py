@@ -1,34 +1,54 @@
-"""Write a model as one ONNX file."""
+"""Write a model or an ensemble as one ONNX file."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from omegaconf import MISSING, DictConfig
 
 from coral_lightning.cli.entry import output_file, run_command, typed
-from coral_lightning.errors import require_extra
+from coral_lightning.cli.options import ModelOptions
+from coral_lightning.configuration.stored import with_absolute_paths
+from coral_lightning.errors import UserError, require_choice, require_extra
+from coral_lightning.files import replacing
+from coral_lightning.outputs import guard_outputs
+from coral_lightning.settings import DatasetSettings
 
 
 @dataclass
-class ExportOptions:
-    model: str = MISSING
+class ExportOptions(ModelOptions):
     output: str = MISSING
-    decoding: str | None = None
-    level: float = 0.9
+    dataset: DatasetSettings = field(default_factory=DatasetSettings)  # where the images are now, for INT8
 
 
 def export(config: DictConfig) -> None:
-    options: ExportOptions = typed(config)
+    options: ExportOptions = typed(with_absolute_paths(config))
     output = output_file(options.output, ".onnx")
+    require_choice("precision", options.precision, ["fp32", "int8"])
     require_extra("export", "onnx", "onnxruntime", "onnxscript")
-    from coral_lightning.inference.onnx_export import export_onnx
-    from coral_lightning.inference.predictor import load
+    guard_outputs("export", [output], options.models, options.overwrite)
+    from coral_lightning.inference import onnx_export
+    from coral_lightning.inference.predictor import Predictor, load
+    from coral_lightning.inference.quantise import quantise
+    from coral_lightning.inference.torch_backend import TorchBackend
 
-    predictor = load(Path(options.model), device="cpu", decoding=options.decoding)
-    if problem := predictor.interval_problem(options.level):
-        print(problem)
-    difference = export_onnx(predictor, output, options.level)
-    print(f"Wrote {output}. In onnxruntime its probabilities are within {difference:.1e} of PyTorch's.")
+    predictor = load(options.models, "cpu", flip=options.flip, decoding=options.decoding, intervals=options.intervals)
+    backend, thresholds = predictor.backend, predictor.thresholds(options.level)
+    if not isinstance(backend, TorchBackend):
+        raise UserError("That is an ONNX file already. Export from its run directory or checkpoint.")
+    encoders = onnx_export.export_encoders(backend)
+    if options.precision == "int8":
+        quantised = quantise(encoders, backend, options.dataset)
+        predictor = Predictor(backend := TorchBackend(quantised.models, "cpu", flip=options.flip), options.intervals)
+        content = onnx_export.join_decoder(
+            quantised.encoders, backend, predictor.thresholds(options.level), options.level
+        )
+        verdict = f"Validation MAE: {quantised.mae_before:.3f} before, {quantised.mae_after:.3f} in INT8."
+    else:
+        content = onnx_export.join_decoder(encoders, backend, thresholds, options.level)
+        difference = onnx_export.difference_from_torch(content, backend, thresholds)
+        verdict = f"In onnxruntime its probabilities are within {difference:.1e} of PyTorch's."
+    with replacing(output) as partial:
+        partial.write_bytes(content)
+    print(*predictor.problems(options.level), f"Wrote {output}, {len(content) / 1e6:.1f} MB. {verdict}", sep="\n")
 
 
 def main() -> None:

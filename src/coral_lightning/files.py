@@ -5,21 +5,27 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from coral_lightning.errors import UserError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, private: bool = False) -> Iterator[Path]:
     """Yield a path beside `target` to write to; it becomes `target` only if the block succeeds."""
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        if private:
+            partial.touch(0o600)
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
@@ -52,16 +58,40 @@ def write_csv(target: Path, columns: Sequence[str], rows: Iterable[Sequence[obje
         print_csv(stream, columns, rows)
 
 
+def write_frame_as_csv(target: Path, table: "pd.DataFrame") -> None:
+    write_csv(target, list(table.columns), zip(*(table[column].tolist() for column in table), strict=True))
+
+
 def print_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write rows as they come. No cell can run as a formula in a spreadsheet."""
-    writer = csv.writer(stream, lineterminator="\n")
+    writer = csv.writer(_UnixLines(stream))
     writer.writerow([_as_text(column, "'") for column in columns])
-    # "./=x.jpg" is inert and still opens the file.
-    guards = ["./" if column == "path" else "'" for column in columns]
+    guards = list(map(_guard, columns))
     writer.writerows([_as_text(cell, guard) for cell, guard in zip(row, guards, strict=True)] for row in rows)
 
 
+def as_written(cell: object, column: str = "path") -> str:
+    """As it reads back from a file of `write_csv`."""
+    return str(_as_text(cell, _guard(column))).encode(errors="backslashreplace").decode()
+
+
+@dataclass
+class _UnixLines:
+    """Told to end lines in \\n, the csv module would leave a cell that holds \\r unquoted."""
+
+    stream: TextIO
+
+    def write(self, line: str) -> None:
+        self.stream.write(line.removesuffix("\r\n") + "\n")
+
+
+def _guard(column: str) -> str:
+    return "./" if column == "path" else "'"  # "./=x.jpg" is inert and still opens the file
+
+
 def _as_text(cell: object, guard: str) -> object:
+    if isinstance(cell, bool):
+        return str(cell).lower()
     if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(cell):
         return guard + cell
     return cell

@@ -1,27 +1,39 @@
-"""Label an image, a folder or a glob."""
+"""Label an image, a folder, a glob, or the images that a table lists."""
 
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING, DictConfig
 
 from coral_lightning.cli.entry import output_file, run_command, typed
-from coral_lightning.cli.model_options import ModelOptions
+from coral_lightning.cli.options import InferenceOptions
 from coral_lightning.errors import UserError
 from coral_lightning.files import print_csv, write_csv
+from coral_lightning.outputs import guard_outputs
 from coral_lightning.progress import progress_bar, say
-from coral_lightning.runs.directory import PREDICTIONS, SPLITS, RunDirectory
+from coral_lightning.settings import DatasetSettings, as_list
 
 
 @dataclass
-class PredictOptions(ModelOptions):
+class TableKeys:
+    """How to read `input`, if it is a table."""
+
+    root: str | None = None
+    sheet: str | None = None
+    path_column: Any = "path"
+
+
+@dataclass
+class PredictOptions(InferenceOptions):
     input: str = MISSING
     output: str | None = None
+    dataset: TableKeys = field(default_factory=TableKeys)
     probabilities: bool = False
+    heatmaps: str | None = None
     faces: bool = False
     faces_like: str | None = None
     landmarks: str | None = None
@@ -32,31 +44,33 @@ def predict(config: DictConfig) -> None:
     output = output_file(options.output, ".csv") if options.output else None
     from coral_lightning.inference.inputs import expand
 
-    images = expand(options.input)
+    images = expand(options.input, DatasetSettings(**vars(options.dataset)))
     predictor = options.load()
-    label_files = {Path(file).resolve() for model in predictor.models if (file := model.card.dataset["file"])}
-    if output and (
-        output.resolve() in label_files
-        or (output.name in (SPLITS, PREDICTIONS) and RunDirectory(output.parent).is_finished)
-    ):
-        raise UserError(
-            f"{output} holds the labels or the results of a run, which would be lost. Choose another output."
-        )
+    datasets = [provenance.dataset for provenance in predictor.description.provenances]
+    if output:
+        label_files = [file for dataset in datasets for file in as_list(dataset.get("file"))]
+        guard_outputs("predict", [output], [options.input, *options.models, *label_files], options.overwrite)
+    on_batch = None
+    if options.heatmaps:
+        from coral_lightning.inference.heatmaps import HeatmapWriter
+
+        on_batch = HeatmapWriter(predictor, Path(options.heatmaps), Path(options.input), options.overwrite)
     finds_faces = options.faces or bool(options.faces_like)
     framer = predictor.framer(options.faces_like, options.landmarks) if finds_faces else False
     say(f"This model can only output {predictor.scale}.")
-    if predictor.models[0].card.dataset["faces"] and not finds_faces:
+    if datasets[0].get("faces") and not finds_faces:
         say("It expects faces cropped like its training images. For whole photos, add faces=true.")
-    if problem := predictor.interval_problem(options.level):
+    for problem in predictor.problems(options.level):
         say(problem)
 
     columns = predictor.columns(options.probabilities, finds_faces)
-    tally: Counter[bool] = Counter()
+    error, unfamiliar = map(columns.index, ("error", "unfamiliar"))
+    tally: Counter[str] = Counter()
 
     def rows() -> Iterator[list[Any]]:
         with progress_bar("Predicting", None, disable=output is None) as progress:
-            for row in predictor.stream(images, options.level, options.probabilities, framer):
-                tally[bool(row[columns.index("error")])] += 1
+            for row in predictor.stream(images, options.level, options.probabilities, framer, on_batch):
+                tally["failed" if row[error] else "unfamiliar" if row[unfamiliar] else "ordinary"] += 1
                 progress.update()
                 yield row
 
@@ -65,8 +79,12 @@ def predict(config: DictConfig) -> None:
         say(f"Wrote {tally.total():,} rows to {output}")
     else:
         print_csv(sys.stdout, columns, rows())
-    if tally[True]:
-        raise UserError(f"{tally[True]:,} images could not be labelled; their rows say why. {tally[False]:,} were.")
+    if tally["unfamiliar"]:
+        say(f"{tally['unfamiliar']:,} images are unlike the training images; their intervals span the whole scale.")
+    if failed := tally["failed"]:
+        raise UserError(
+            f"{failed:,} images could not be labelled; their rows say why. {tally.total() - failed:,} were."
+        )
 
 
 def main() -> None:

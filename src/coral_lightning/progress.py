@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    (tqdm.write if sys.stderr.isatty() else print)(message, file=sys.stderr)  # tqdm would redraw its bar in a log
 
 
 def progress_bar(title: str, total: int | None, unit: str = "image", disable: bool = False) -> tqdm:

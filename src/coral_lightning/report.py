@@ -6,10 +6,11 @@ from pathlib import Path
 from omegaconf import MISSING, DictConfig
 
 from coral_lightning.cli.entry import run_command, typed
+from coral_lightning.cli.options import CommandOptions
 
 
 @dataclass
-class ReportOptions:
+class ReportOptions(CommandOptions):
     runs: str = MISSING
     output: str | None = None
 
@@ -19,7 +20,7 @@ def report(config: DictConfig) -> None:
     from coral_lightning.reporting.comparison import write_comparison
 
     runs = Path(options.runs).expanduser()
-    write_comparison(runs, Path(options.output).expanduser() if options.output else runs / "report")
+    write_comparison(runs, Path(options.output).expanduser() if options.output else runs / "report", options.overwrite)
 
 
 def main() -> None:

@@ -1,12 +1,13 @@
 """Cropping and augmenting a whole batch on its device, each image with its own draw."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from coral_lightning.errors import UserError
+from coral_lightning.errors import UserError, require_choice
 from coral_lightning.settings import AugmentSettings
 
 DRAWS_PER_IMAGE = 14
@@ -18,6 +19,15 @@ def check_augment(settings: AugmentSettings) -> None:
     for name, share in shares.items():
         if not 0 <= share <= 1 or (name == "min_scale" and share == 0):
             raise UserError(f"dataset.augment.{name}={share} must be a share between 0 and 1.")
+
+
+def chosen_augmentation(settings: AugmentSettings, switch: object) -> AugmentSettings:
+    """`light` keeps the mirrors and the shift, which is all that pays in a run of an epoch or two."""
+    check_augment(settings)
+    require_choice("augment", str(switch).lower(), ["true", "false", "light"])
+    if switch == "light":
+        return AugmentSettings(settings.flip, settings.flip_vertical, settings.try_flips, settings.shift)
+    return replace(settings) if switch else AugmentSettings()
 
 
 def augment(pixels: Tensor, draws: Tensor, size: int, settings: AugmentSettings) -> Tensor:
@@ -73,8 +83,8 @@ def _recolour(pixels: Tensor, factors: Tensor) -> Tensor:
 
 def _erase(pixels: Tensor, draws: Tensor, chance: float) -> Tensor:
     positions = torch.linspace(0, 1, pixels.shape[1], device=pixels.device)
-    sides = 0.15 + 0.25 * draws[:, 1:3, None]
-    starts = draws[:, 3:5, None] * (1 - sides)
-    columns, rows = ((positions >= starts) & (positions < starts + sides)).unbind(1)
+    extents = 0.15 + 0.25 * draws[:, 1:3, None]
+    starts = draws[:, 3:5, None] * (1 - extents)
+    columns, rows = ((positions >= starts) & (positions < starts + extents)).unbind(1)
     covered = rows[:, :, None] & columns[:, None, :] & (draws[:, 0, None, None] < chance)
     return pixels.masked_fill(covered[..., None], 128)

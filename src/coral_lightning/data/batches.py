@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,15 @@ from coral_lightning.settings import AugmentSettings
 
 _GPU_SHARE = 0.3  # of the free memory; the rest is for the model
 _UPLOAD_BYTES = 64_000_000
+_PIXELS_AUGMENTED_AT_ONCE = 1024 * 120**2  # on a GPU, where launching the work costs more than doing it
+
+
+class Batch(NamedTuple):
+    """The one shape of a batch, in every stage."""
+
+    pixels: Tensor  # (n, size, size, 3), from 0 to 255
+    target: Tensor  # (n,) rank indices
+    index: Tensor  # type: ignore[assignment]  # (n,) rows of the dataset's table, or -1 for a user's own loader
 
 
 def derived_seed(*parts: int) -> int:
@@ -24,10 +34,10 @@ def derived_seed(*parts: int) -> int:
 class PixelStore:
     """The cache on the GPU when it fits there, else streamed from the memory map one batch ahead."""
 
-    def __init__(self, pixels: np.ndarray, device: torch.device, may_upload: bool = True) -> None:
+    def __init__(self, pixels: np.ndarray, device: torch.device) -> None:
         self.pixels, self.device = pixels, device
         self._resident: Tensor | None = None
-        if may_upload and device.type == "cuda" and pixels.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if device.type == "cuda" and pixels.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
             self._resident = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
             step = max(1, _UPLOAD_BYTES // pixels[0].nbytes)
             for start in range(0, len(pixels), step):
@@ -80,13 +90,20 @@ def batch_sizes(images: int, batch_size: int, shards: int, smallest: int) -> lis
     return [batch_size] * whole + ([shards * math.ceil(max(rest, smallest) / shards)] if rest else [])
 
 
-@dataclass
-class TrainingBatches:
-    """(pixels, ranks). Order and augmentation depend on the seed and the epoch alone."""
+class Rows(NamedTuple):
+    """The images of one split."""
 
-    store: PixelStore
     slots: Tensor
     ranks: Tensor
+    numbers: Tensor  # in the dataset's table
+
+
+@dataclass
+class TrainingBatches:
+    """Order and augmentation depend on the seed and the epoch alone."""
+
+    store: PixelStore
+    rows: Rows
     sizes: list[int]
     shard: Shard
     image_size: int
@@ -97,42 +114,40 @@ class TrainingBatches:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        random = torch.Generator().manual_seed(derived_seed(self.seed, self.epoch()))
-        rows, sizes = self.shard.take(torch.randperm(len(self.slots), generator=random), self.sizes)
+    def __iter__(self) -> Iterator[Batch]:
+        random, device = torch.Generator().manual_seed(derived_seed(self.seed, self.epoch())), self.store.device
+        order, sizes = self.shard.take(torch.randperm(len(self.rows.slots), generator=random), self.sizes)
         draws = torch.rand(sum(self.sizes), DRAWS_PER_IMAGE, generator=random)[self.shard.index :: self.shard.count]
+        at_once = max(1, _PIXELS_AUGMENTED_AT_ONCE // self.image_size**2 // sizes[0]) if device.type == "cuda" else 1
+        runs = [sizes[start : start + at_once] for start in range(0, len(sizes), at_once)]
+        totals = list(map(sum, runs))
         # One transfer per epoch: a copy per step would make the CPU wait for the GPU.
-        device = self.store.device
-        for pixels, ranks, batch_draws in zip(
-            self.store.fetch(self.slots[rows], sizes),
-            self.ranks[rows].to(device).split(sizes),
-            draws.to(device).split(sizes),
-            strict=True,
-        ):
-            yield augment(pixels, batch_draws, self.image_size, self.augmentation), ranks
+        parts = (part.to(device).split(totals) for part in (draws, self.rows.ranks[order], self.rows.numbers[order]))
+        fetched = self.store.fetch(self.rows.slots[order], totals)
+        for run, pixels, run_draws, ranks, index in zip(runs, fetched, *parts, strict=True):
+            augmented = augment(pixels, run_draws, self.image_size, self.augmentation)
+            yield from map(Batch, augmented.split(run), ranks.split(run), index.split(run))
 
 
 @dataclass
 class EvaluationBatches:
-    """(centre crops, positions in `slots`). Shards repeat images to stay in step; positions reveal which."""
+    """Centre crops. Shards repeat images to stay in step; `Batch.index` reveals which."""
 
     store: PixelStore
-    slots: Tensor
+    rows: Rows
     batch_size: int
     preprocessing: Preprocessing
     shard: Shard = Shard()
     shuffled: bool = False  # in a fixed order, so that the first batches alone are a fair sample
 
     def __len__(self) -> int:
-        return math.ceil(len(self.slots) / self.batch_size)
+        return math.ceil(len(self.rows.slots) / self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        sizes = batch_sizes(len(self.slots), self.batch_size, self.shard.count, smallest=1)
-        count = len(self.slots)
+    def __iter__(self) -> Iterator[Batch]:
+        count = len(self.rows.slots)
         order = (
             torch.randperm(count, generator=torch.Generator().manual_seed(0)) if self.shuffled else torch.arange(count)
         )
-        positions, sizes = self.shard.take(order, sizes)
-        centre = self.preprocessing.centre
-        for pixels, batch in zip(self.store.fetch(self.slots[positions], sizes), positions.split(sizes), strict=True):
-            yield pixels[:, centre, centre], batch
+        order, sizes = self.shard.take(order, batch_sizes(count, self.batch_size, self.shard.count, smallest=1))
+        crops = map(self.preprocessing.centre, self.store.fetch(self.rows.slots[order], sizes))
+        return map(Batch, crops, *(part[order].to(self.store.device).split(sizes) for part in self.rows[1:]))

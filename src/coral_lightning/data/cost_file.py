@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from coral_lightning.data.labels import label_key
-from coral_lightning.data.tables import Row, parse_number, read_rows, refuse_ambiguous_commas
+from coral_lightning.data.tables import Row, parse_number, read_rows, refuse_ambiguous_numbers
 from coral_lightning.errors import UserError
 from coral_lightning.ordinal.costs import check_cost
 from coral_lightning.ordinal.scale import Scale
@@ -21,7 +21,7 @@ def read_cost_matrix(file: Path, scale: Scale) -> np.ndarray:
     if len(rows) not in (size, size + 1) or any(len(cells) not in (size, size + 1) for _, cells in rows):
         raise UserError(f"{file} must hold {size} rows of {size} costs, one for each rank of {scale}.")
     body = rows[-size:]
-    refuse_ambiguous_commas((cell for _, cells in body for cell in cells), str(file))
+    refuse_ambiguous_numbers((cell for _, cells in body for cell in cells), str(file))
     cost = np.array([_numbers(file, row, size) for row in body])
     if len(rows) > size:
         cost = cost[:, _order(file, rows[0][1][-size:], scale)]

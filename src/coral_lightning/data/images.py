@@ -1,48 +1,34 @@
 """Turning any image into the uint8 RGB square that a network sees. Shared by training and prediction."""
 
+import io
 import math
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+from coral_lightning.data.depth import Deep, WhiteLevel, deep_values
+from coral_lightning.errors import BadImage, UserError, require_extra
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 120_000_000
+MISSING = "missing"
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 1_000_000} megapixels; scale it down"
 # Named, because Pillow would hand some other formats to an outside program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
-_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
-_EIGHT_BIT, _TWELVE_BIT, _FOURTEEN_BIT, _SIXTEEN_BIT = 255, 4095, 16383, 65535
-
-
-class BadImage(Exception):
-    """Its message says why an image cannot be used."""
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
+_UNKNOWN_WHITE = WhiteLevel()
 
 
 class Decoded(NamedTuple):
-    image: Image.Image
-    peak: float  # the brightest value of a greyscale image deeper than 8 bits, else NaN
-
-
-class WhiteLevel(NamedTuple):
-    """The value that counts as white in greyscale deeper than 8 bits."""
-
-    value: float | None = None
-    is_fixed: bool = False  # set by the user, not found in the data
-
-    def for_peak(self, peak: float) -> float:
-        # Far above the dataset's white is another bit depth, not a brighter image.
-        if self.value and (self.is_fixed or peak <= 4 * self.value):
-            return self.value
-        return next((level for level in (1, _EIGHT_BIT, _TWELVE_BIT, _SIXTEEN_BIT) if peak <= level), peak)
-
-
-BY_DEPTH = WhiteLevel()
+    image: Image.Image  # upright, in the mode L or RGB
+    peak: float = math.nan  # the brightest value, if the white level applied to this image
+    patient: int = 0  # a digest of the id in a DICOM file
 
 
 @dataclass(frozen=True)
@@ -59,60 +45,88 @@ class Preprocessing:
     def white(self) -> WhiteLevel:
         return WhiteLevel(self.white_level, self.white_is_fixed)
 
+    def with_white_level(self, level: float | None) -> "Preprocessing":
+        """With the level that a user gave, if any."""
+        if level is not None and not 0 < level < math.inf:
+            raise UserError(f"white_level={level} must be positive, such as 4095 for 12-bit images.")
+        return self if level is None else replace(self, white_level=level, white_is_fixed=True)
+
     @staticmethod
-    def side_with_margin(size: int) -> int:
+    def size_with_margin(size: int) -> int:
         """The paper's margin for random crops.
 
-        >>> [Preprocessing.side_with_margin(size) for size in (120, 299)]
+        >>> [Preprocessing.size_with_margin(size) for size in (120, 299)]
         [128, 320]
         """
         return 8 * math.ceil(size * 16 / 15 / 8)
 
-    def load(self, source: ImageSource) -> tuple[np.ndarray, float]:
-        """The stored square, (stored, stored, 3), and the image's peak."""
+    def decode(self, source: ImageSource) -> Decoded:
         # JPEG can decode at reduced size; from four times the target the difference is negligible.
-        image, peak = decode(source, self.white, at_least=None if self.window else 4 * self.stored)
+        return decode(source, self.white, at_least=None if self.window else 4 * self.stored)
+
+    def square(self, image: Image.Image) -> np.ndarray:
+        """The stored square, (stored, stored, 3)."""
         if self.window:
-            width, height = (round(side * share) for side, share in zip(image.size, self.window, strict=True))
+            width, height = (round(length * share) for length, share in zip(image.size, self.window, strict=True))
             left, top = (image.width - width) // 2, (image.height - height) // 2
             image = image.crop((left, top, left + width, top + height))
-        return np.asarray(image.resize((self.stored, self.stored), Image.Resampling.BILINEAR)), peak
+        return np.asarray(image.resize((self.stored, self.stored), Image.Resampling.BILINEAR).convert("RGB"))
 
-    @property
-    def centre(self) -> slice:
-        """The rows, and the columns, that evaluation keeps of a stored square."""
+    def load(self, source: ImageSource) -> np.ndarray:
+        return self.square(self.decode(source).image)
+
+    def centre(self, squares: Any) -> Any:
+        """What evaluation keeps of a stored square, or of an array or a tensor of them."""
         start = (self.stored - self.size) // 2
-        return slice(start, start + self.size)
+        return squares[..., start : start + self.size, start : start + self.size, :]
 
 
-def decode(source: ImageSource, white_level: WhiteLevel = BY_DEPTH, at_least: int | None = None) -> Decoded:
-    """An upright 8-bit RGB image. Raises BadImage; never substitutes pixels."""
+def decode(source: ImageSource, white_level: WhiteLevel = _UNKNOWN_WHITE, at_least: int | None = None) -> Decoded:
+    """Raises BadImage; never substitutes pixels."""
     try:
-        if isinstance(source, np.ndarray):
-            return _as_rgb(_from_array(source), white_level)
-        if isinstance(source, Image.Image):
-            return _as_rgb(source, white_level)
-        if Path(source).stat().st_size == 0:
-            raise BadImage("empty file")
-        with (
-            warnings.catch_warnings(action="ignore"),  # Pillow's remarks on size and metadata
-            Image.open(source, formats=_FORMATS) as image,
-        ):
-            if image.width * image.height > MAX_PIXELS:
-                raise BadImage(_TOO_LARGE)
-            if at_least:
-                image.draft(None, (at_least, at_least))
-            return _as_rgb(image, white_level)
+        with warnings.catch_warnings(action="ignore"):  # the libraries' remarks on size and metadata
+            if isinstance(source, np.ndarray | Image.Image):
+                image = _from_array(source) if isinstance(source, np.ndarray) else source
+                return _eight_bit(deep_values(image, None) or image, white_level)
+            with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as stream:
+                is_named_dicom = not isinstance(source, bytes) and Path(source).suffix.lower() == ".dcm"
+                return _from_stream(stream, is_named_dicom, white_level, at_least)
     except FileNotFoundError as error:
-        raise BadImage("missing") from error
+        raise BadImage(MISSING) from error
     except UnidentifiedImageError as error:
         raise BadImage("damaged, or a format that cannot be read; convert it to PNG, JPEG or TIFF") from error
     except Image.DecompressionBombError as error:
         raise BadImage(_TOO_LARGE) from error
-    except BadImage:
-        raise
-    except Exception as error:  # Pillow's decoders raise all sorts on damaged files
-        raise BadImage(f"cannot be decoded: {error}") from error
+    except (BadImage, UserError) as error:
+        raise BadImage(str(error)) from error
+    except Exception as error:  # decoders raise all sorts on damaged files
+        raise BadImage(f"cannot be decoded: {' '.join(str(error).split())[:300]}") from error
+
+
+def _from_stream(stream: IO[bytes], is_named_dicom: bool, white_level: WhiteLevel, at_least: int | None) -> Decoded:
+    start = stream.read(132)
+    stream.seek(0)
+    if not start:
+        raise BadImage("empty file")
+    if is_named_dicom or start[128:] == b"DICM":
+        require_extra("dicom", "pydicom")
+        from coral_lightning.data.dicom import read_dicom
+
+        picture, patient = read_dicom(stream)
+        return _eight_bit(picture, white_level)._replace(patient=patient)
+    formats: tuple[str, ...] = _FORMATS
+    if start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start[:40]:
+        require_extra("heic", "pillow_heif")
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+        formats = ("HEIF",)
+    image = Image.open(stream, formats=formats)
+    if image.width * image.height > MAX_PIXELS:
+        raise BadImage(_TOO_LARGE)
+    if at_least:
+        image.draft(None, (at_least, at_least))
+    return _eight_bit(deep_values(image, lambda: Image.open(stream, formats=formats)) or image, white_level)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -127,32 +141,11 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _as_rgb(image: Image.Image, white_level: WhiteLevel) -> Decoded:
-    image = ImageOps.exif_transpose(image)
-    peak = math.nan
-    if image.mode in _DEEP_MODES:
-        values = np.asarray(image, dtype=np.float32)
-        if not np.isfinite(values).all() or values.min() < 0:
-            raise BadImage("holds negative or non-finite values; window it to 8 or 16 bits first")
-        # In a 12-bit X-ray, a burnt-in marker at full white says nothing about the depth.
-        unmarked = float(values.max(where=values != _SIXTEEN_BIT, initial=0))
-        peak = unmarked if unmarked <= _TWELVE_BIT else float(values.max())
-        white = white_level.for_peak(peak)
-        image = Image.fromarray((values * (255 / white)).clip(max=255).round().astype(np.uint8))
-    elif image.has_transparency_data:
+def _eight_bit(picture: Image.Image | Deep, white_level: WhiteLevel) -> Decoded:
+    if isinstance(picture, Deep):
+        peak = picture.peak()
+        return Decoded(picture.eight_bit(picture.white(white_level, peak)), peak)
+    image = ImageOps.exif_transpose(picture)
+    if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return Decoded(image if image.mode == "RGB" else image.convert("RGB"), peak)
-
-
-def shared_white_level(peaks: np.ndarray) -> float | None:
-    """White for all the deep images of a dataset, so that a dim image stays dimmer than a bright one.
-
-    None if there are none, or if each is plainly either 12-bit or 16-bit and can be read on its own.
-    """
-    peaks = peaks[~np.isnan(peaks)]
-    if not len(peaks):
-        return None
-    beyond_twelve_bits = peaks[peaks > _TWELVE_BIT]
-    if len(beyond_twelve_bits) and beyond_twelve_bits.min() > _FOURTEEN_BIT:
-        return None
-    return float(2 ** max(1, math.ceil(math.log2(peaks.max() + 1))) - 1)
+    return Decoded(image if image.mode in ("L", "RGB") else image.convert("RGB"))

@@ -1,14 +1,18 @@
 """From labels as written to values on a scale."""
 
+import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from coral_lightning.data.listing import name_key
-from coral_lightning.data.tables import parse_number, refuse_ambiguous_commas
-from coral_lightning.errors import UserError, listing
+from coral_lightning.data.tables import parse_number, refuse_ambiguous_numbers
+from coral_lightning.errors import UserError, listing, paste
 from coral_lightning.ordinal.scale import MAX_RANKS, Scale
+
+_NUMBER_IN_WORDS = re.compile(r"(?:(?<![\w.])-)?\d*\.?\d+")
 
 
 def label_key(text: str) -> float | str:
@@ -28,23 +32,32 @@ def scale_from_ranks(ranks: Sequence[object]) -> Scale:
     return Scale.of_numbers(numbers) if len(numbers) == len(keys) else Scale(tuple(texts))
 
 
-def scale_from_labels(table: pd.DataFrame) -> Scale:
-    """The sorted distinct numbers. Words have no order that can be guessed."""
+def scale_from_labels(table: pd.DataFrame, step: float | None = None) -> Scale:
+    """The sorted distinct numbers, or every `step` across them. Words are ordered only by numbers in them."""
     keys = _label_keys(table)
     words = [text for text, key in keys.items() if isinstance(key, str)]
     if not words:
-        return Scale.of_numbers(sorted({float(key) for key in keys.values()}))
+        numbers = sorted({float(key) for key in keys.values()})
+        if step is not None:
+            return _stepped_scale(numbers[0], numbers[-1], step)
+        _refuse_continuous(numbers, len(table))
+        return Scale.of_numbers(numbers)
     spellings = list({key: text for text, key in reversed(keys.items())}.values())[::-1]
-    if len(spellings) > MAX_RANKS:
+    if len(spellings) > MAX_RANKS and len(words) > len(keys) / 2:
         raise UserError(
             f"The labels take {len(spellings):,} distinct values, such as {words[0]!r}; "
             f"the limit is {MAX_RANKS:,} ranks. Is this the right column?"
         )
-    override = ",".join(text if text.isalnum() and text.isascii() else repr(text) for text in spellings)
-    remedy = f'Give the scale, reordered so that the lowest comes first:\n  "dataset.ranks=[{override}]"'
+    spellings.sort(key=_numbers_in)
+    if step is None and _numbers_give_the_order(spellings):
+        return Scale(tuple(spellings))
+    remedy = f"Give the scale, reordered so that the lowest comes first:\n  {paste('dataset.ranks', spellings[:100])}"
     if len(words) == len(keys):
-        raise UserError(f"The labels are words, so their order is not known: {', '.join(spellings)}.\n{remedy}")
-    raise UserError(f"Some labels are not numbers:\n{_places(table, words)}\nMend them, or: {remedy}")
+        raise UserError(f"The labels are words, so their order is not known.\n{remedy}")
+    raise UserError(
+        f"Some labels are not numbers:\n{_places(table, words)}\nMend them, or leave them out:\n"
+        f"  {paste('dataset.exclude', words[:20])}" + (f"\nOr: {remedy}" if len(spellings) <= 20 else "")
+    )
 
 
 def label_values(table: pd.DataFrame, scale: Scale, allow_other_numbers: bool = False) -> np.ndarray:
@@ -55,17 +68,56 @@ def label_values(table: pd.DataFrame, scale: Scale, allow_other_numbers: bool = 
         known |= {key: key for key in keys.values() if isinstance(key, float)}
     if unknown := [text for text, key in keys.items() if key not in known]:
         raise UserError(
-            f"Some labels are not on the scale {scale}:\n{_places(table, unknown)}\n"
-            "Mend them or, when training, add them to dataset.ranks."
+            f"Some labels are not on the scale {scale}:\n{_places(table, unknown)}\nMend them, add them to "
+            f"dataset.ranks, or leave them out:\n  {paste('dataset.exclude', unknown[:20])}"
         )
     return table["label"].map({text: known[key] for text, key in keys.items()}).to_numpy(np.float64)
 
 
+def _stepped_scale(low: float, high: float, step: float) -> Scale:
+    if not 0 < step < math.inf or (high - low) / step >= MAX_RANKS:
+        raise UserError(
+            f"dataset.step={step} must be positive, and cut {low:g} to {high:g} into under {MAX_RANKS:,} ranks."
+        )
+    return Scale.of_numbers(round(step * count, 10) for count in range(round(low / step), round(high / step) + 1))
+
+
+def _refuse_continuous(numbers: list[float], images: int) -> None:
+    """Most values of a continuous score occur once or twice, and would each become a rank."""
+    few, many = (200, MAX_RANKS) if all(map(float.is_integer, numbers)) else (20, 100)
+    if len(numbers) > min(many, max(few, images / 2)):
+        rough = (numbers[-1] - numbers[0]) / 25
+        step = max(size for factor in (1, 2, 5) if (size := factor * 10 ** math.floor(math.log10(rough))) <= rough)
+        raise UserError(
+            f"The labels take {len(numbers):,} distinct values from {numbers[0]:g} to {numbers[-1]:g}, as a "
+            f"continuous score does. Choose the size of a rank, such as:\n  dataset.step={step:g}"
+        )
+
+
+def _numbers_in(text: str) -> tuple[float, float]:
+    """The first and the last. Words with none sort first, as "none" usually should."""
+    numbers = [float(number) for number in _NUMBER_IN_WORDS.findall(text)] or [-math.inf]
+    return numbers[0], numbers[-1]
+
+
+def _numbers_give_the_order(labels: list[str]) -> bool:
+    """True of ranges, and of names that differ in a number alone. Not of 5 mm and 1 cm, or of 1,5 and 1,25."""
+    letters = {re.sub(r"[\W\d_]", "", label.lower()) for label in labels}
+    spans = set(map(_numbers_in, labels))
+    has_comma = any(re.search(r"^[^(\[]*\d,\d", label) for label in labels)
+    return len(letters) == 1 and len(spans) == len(labels) and min(spans)[0] > -math.inf and not has_comma
+
+
 def _label_keys(table: pd.DataFrame) -> dict[str, float | str]:
+    if table.empty:
+        raise UserError("No image is selected. Check the dataset's keys.")
     keys = {text: label_key(text) for text in table["label"].unique()}
     if "" in keys:
-        raise UserError(f"Some labels are empty. Fill them in or remove the rows:\n{_places(table, [''])}")
-    refuse_ambiguous_commas(keys, "the labels")
+        raise UserError(
+            f"Some labels are empty:\n{_places(table, [''])}\nFill them in, or leave them out:\n"
+            f"  {paste('dataset.exclude', [''])}"
+        )
+    refuse_ambiguous_numbers(keys, "the labels")
     return keys
 
 

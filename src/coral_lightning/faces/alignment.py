@@ -9,12 +9,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images import BadImage, decode
+from coral_lightning.data.images import decode
 from coral_lightning.data.listing import walk_images
-from coral_lightning.errors import UserError
+from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.geometry import eye_line, nose_centred
 from coral_lightning.files import replacing, write_csv
+from coral_lightning.outputs import guard_outputs
 from coral_lightning.parallel import parallel_map
 from coral_lightning.progress import progress_bar
 
@@ -31,16 +32,22 @@ class _Finding(NamedTuple):
 
 
 def align_folder(
-    source: Path, target: Path, detector: FaceDetector, size: tuple[int, int], eye_distance: float | None
+    source: Path,
+    target: Path,
+    detector: FaceDetector,
+    size: tuple[int, int],
+    eye_distance: float | None,
+    overwrite: bool,
 ) -> Counter[str]:
     """Write each image with exactly one face under its own name, and every outcome to alignment.csv."""
     names = list(walk_images(source)) if source.is_dir() else []
     if not names:
         raise UserError(f"There are no images under {source}. Give input= a folder of photos.")
-    if target.resolve().is_relative_to(source.resolve()):
+    if target.resolve().is_relative_to(source.resolve()) or any(
+        (target / name).resolve().is_relative_to(source.resolve()) for name in names
+    ):
         raise UserError("output must lie outside input, so that no original is overwritten or read twice.")
-    if target.exists() and any(target.iterdir()):
-        raise UserError(f"{target} is not empty. Give output= a new folder, so that nothing is overwritten.")
+    guard_outputs("align", [target / name for name in (RECORD, *names)], [], overwrite)
 
     findings = list(_shown("Finding faces", len(names), parallel_map(partial(_find, source, detector), names)))
     usable = [finding for finding in findings if finding.status == ALIGNED]
@@ -60,7 +67,7 @@ def _shown(title: str, total: int, items: Iterator[Item]) -> Iterator[Item]:
 
 def _find(source: Path, detector: FaceDetector, name: str) -> _Finding:
     try:
-        image = decode(source / name).image
+        image = decode(source / name).image.convert("RGB")
     except BadImage as error:
         return _Finding(name, f"unreadable: {error}")
     faces = detector.find(image)
@@ -71,6 +78,8 @@ def _find(source: Path, detector: FaceDetector, name: str) -> _Finding:
 
 def _write(source: Path, target: Path, size: tuple[int, int], eye_distance: float, finding: _Finding) -> None:
     assert finding.landmarks is not None
-    face = nose_centred(finding.landmarks, eye_distance, size).warp(decode(source / finding.name).image, size)
+    face = nose_centred(finding.landmarks, eye_distance, size).warp(
+        decode(source / finding.name).image.convert("RGB"), size
+    )
     with replacing(target / finding.name) as file:
         face.save(file, Image.registered_extensions().get(Path(finding.name).suffix.lower(), "PNG"), quality=95)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images import BadImage, decode
+from coral_lightning.data.images import decode
 from coral_lightning.data.listing import walk_images
-from coral_lightning.errors import UserError
+from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.geometry import STABLE, Similarity
 from coral_lightning.parallel import parallel_map
@@ -71,7 +71,7 @@ def measure_framing(files: Sequence[Path], detector: FaceDetector, sample: int =
 
 def _single_face(detector: FaceDetector, file: Path) -> tuple[tuple[int, int], np.ndarray] | None:
     try:
-        image = decode(file).image
+        image = decode(file).image.convert("RGB")
     except BadImage:
         return None
     faces = detector.find(image)

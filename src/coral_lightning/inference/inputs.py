@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -11,25 +12,33 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images import BadImage, ImageSource, Preprocessing, decode
+from coral_lightning.data.images import ImageSource, Preprocessing, decode
 from coral_lightning.data.listing import has_image_extension, is_clutter, walk_images
-from coral_lightning.errors import UserError
+from coral_lightning.data.tables import TABLE_SUFFIXES
+from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.framing import FaceFramer
 from coral_lightning.parallel import chunks, parallel_map
+from coral_lightning.settings import DatasetSettings
 
 _CHUNK = 16
 
 
 class Loaded(NamedTuple):
     name: str
-    crops: Sequence[np.ndarray] = ()  # one per model
+    crops: Sequence[np.ndarray] = ()  # one per preprocessing
     face: Sequence[int] = ()  # its number and box, in a whole photo
     error: str = ""
 
 
-def expand(place: str | os.PathLike[str]) -> Iterator[str]:
-    """The images that a file, a folder or a glob stands for."""
+def expand(place: str | os.PathLike[str], table: DatasetSettings | None = None) -> Iterator[str]:
+    """The images that a file, a folder, a glob or a table stands for. `table` says how to read a table."""
     path = Path(place).expanduser()
+    if path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir():
+        from coral_lightning.data.sources.table import read_table
+
+        settings = replace(table or DatasetSettings(), file=str(path), group_column=None, split_column=None)
+        source = read_table(settings, labelled=False)
+        return (str(source.root / name) for name in source.table["path"])
     if path.is_file():
         return iter([str(path)])
     if path.is_dir():
@@ -43,7 +52,7 @@ def expand(place: str | os.PathLike[str]) -> Iterator[str]:
         )
     first = next(found, None)
     if first is None:
-        raise UserError(f"There are no images at {place}. Give an image, a folder or a glob.")
+        raise UserError(f"There are no images at {place}. Give an image, a folder, a glob or a table of paths.")
     return chain([first], found)
 
 
@@ -55,8 +64,10 @@ def load_inputs(
     sources: Iterable[ImageSource]
     if isinstance(images, str | os.PathLike):
         sources = expand(images)
-    elif isinstance(images, Image.Image) or (isinstance(images, np.ndarray) and images.ndim in (2, 3)):
+    elif isinstance(images, Image.Image | bytes) or (isinstance(images, np.ndarray) and images.ndim in (2, 3)):
         sources = [images]
+    elif hasattr(images, "columns"):  # a DataFrame would yield the names of its columns
+        raise UserError("Give the DataFrame's column of paths, such as frame['path'].")
     else:
         sources = images
     work = partial(_load_chunk, preprocessings, framer)
@@ -69,27 +80,22 @@ def load_inputs(
 def _load_chunk(
     preprocessings: list[Preprocessing], framer: FaceFramer | None, sources: list[tuple[int, ImageSource]]
 ) -> list[Loaded]:
+    def crops(source: ImageSource) -> list[np.ndarray]:
+        return [steps.centre(steps.load(source)) for steps in preprocessings]
+
     loaded = []
     for position, source in sources:
-        if not isinstance(source, str | os.PathLike | Image.Image | np.ndarray):
-            raise UserError(f"Cannot predict on a {type(source).__name__}. Give paths, PIL images or NumPy arrays.")
+        if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):
+            raise UserError(f"Cannot predict on a {type(source).__name__}. Give paths, bytes, PIL images or arrays.")
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"<image {position}>"
         try:
             if framer is None:
-                loaded.append(Loaded(name, _crops(source, preprocessings)))
+                loaded.append(Loaded(name, crops(source)))
                 continue
-            faces = framer.frame(decode(source, preprocessings[0].white).image)
+            faces = framer.frame(decode(source, preprocessings[0].white).image.convert("RGB"))
             if not faces:
                 raise BadImage("no face found")
-            loaded += [
-                Loaded(name, _crops(face, preprocessings), (number, *box))
-                for number, (face, box) in enumerate(faces, 1)
-            ]
+            loaded += [Loaded(name, crops(face), (number, *box)) for number, (face, box) in enumerate(faces, 1)]
         except BadImage as error:
             loaded.append(Loaded(name, error=str(error)))
     return loaded
-
-
-def _crops(source: ImageSource, preprocessings: list[Preprocessing]) -> list[np.ndarray]:
-    crops = {steps: steps.load(source)[0][steps.centre, steps.centre] for steps in set(preprocessings)}
-    return [crops[steps] for steps in preprocessings]

@@ -1,111 +1,170 @@
-"""One ONNX file that goes from uint8 pixels to a decoded prediction."""
+"""One ONNX file that goes from uint8 pixels to a decoded prediction.
+
+The encoders and the decoder are exported apart and then joined, so that the encoders alone can be quantised.
+"""
 
 import json
 import logging
 import warnings
-from pathlib import Path
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
-import onnxruntime
+import onnx
 import torch
 from torch import Tensor, nn
 
 from coral_lightning.errors import UserError
-from coral_lightning.files import replacing
-from coral_lightning.inference.predictor import Predictor
-from coral_lightning.ordinal.intervals import interval
-from coral_lightning.ordinal.outputs import read_logits
+from coral_lightning.inference.backend import Description
+from coral_lightning.inference.onnx_backend import (
+    METADATA_KEY,
+    THRESHOLDS,
+    description_to_json,
+    input_names,
+    open_session,
+)
+from coral_lightning.inference.torch_backend import TorchBackend
+from coral_lightning.ordinal.outputs import Outputs
 
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 
 
-class _Decoder(nn.Module):
-    """Logits to the file's outputs. Word labels come out as their steps on the scale."""
-
-    values: Tensor
-    cost: Tensor | None
-
-    def __init__(self, predictor: Predictor, level: float) -> None:
+class _Encoders(nn.Module):
+    def __init__(self, backend: TorchBackend) -> None:
         super().__init__()
-        self.network = predictor.models[0].network
-        self.threshold = predictor.threshold(level)
-        self.register_buffer("values", torch.tensor(predictor.scale.values, dtype=torch.float32))
-        self.register_buffer("cost", None if predictor.cost is None else predictor.cost.float())
-        self.names = ["prediction", "rank", "probabilities"] + ["lower", "upper"] * (self.threshold is not None)
+        self.encoders = nn.ModuleList(backend.encoders)
+        self.inputs = [backend.description.preprocessings.index(model.spec.preprocessing) for model in backend.models]
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        rank, distribution, _ = read_logits(self.network.head, self.network(pixels), self.cost)
-        bounds = () if self.threshold is None else interval(distribution, rank, self.threshold)
-        return self.values[rank], rank, distribution, *(self.values[bound] for bound in bounds)
+    def forward(self, pixels: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(self.encoders, self.inputs, strict=True)
+        return [part for encoder, place in pairs for part in encoder(pixels[place])]
 
 
-def export_onnx(predictor: Predictor, file: Path, level: float) -> float:
-    """Keep the file only if onnxruntime agrees with PyTorch. Returns their largest difference in probability."""
-    module = _Decoder(predictor, level).eval().to(memory_format=torch.contiguous_format)
-    pixels = _probe_images(predictor.models[0].card.preprocessing.size)
+class _Answers(nn.Module):
+    """The file's outputs. Word labels come out as their steps on the scale."""
+
+    def __init__(self, backend: TorchBackend, has_interval: bool) -> None:
+        super().__init__()
+        self.decoder, self.counts = backend.decoder, [len(names) for names in encoded_names(backend)]
+        self.values = torch.tensor(self.decoder.scale.values, dtype=torch.float32)
+        self.names = ["prediction", *Outputs._fields[:2], *["lower", "upper"] * has_interval, *Outputs._fields[2:]]
+
+    def forward(self, encoded: Sequence[Tensor], thresholds: Tensor) -> list[Tensor]:
+        parts = iter(encoded)
+        outputs = self.decoder([list(islice(parts, count)) for count in self.counts], thresholds)
+        labels = {"prediction": outputs.rank, "lower": outputs.bounds[:, 0], "upper": outputs.bounds[:, 1]}
+        return [self.values[labels[name]] if name in labels else getattr(outputs, name) for name in self.names]
+
+
+def encoded_names(backend: TorchBackend) -> list[list[str]]:
+    """For each member, the tensors that pass from its encoder to the decoder."""
+    return [
+        [f"encoded_{member}_{part}" for part in range(1 + len(encoder.stages))]
+        for member, encoder in enumerate(backend.encoders)
+    ]
+
+
+def export_encoders(backend: TorchBackend) -> onnx.ModelProto:
+    module = _Encoders(backend).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    pixels = [torch.from_numpy(batch[:2]) for batch in probe_images(backend.description).values()]
+    names = list(input_names(backend.description).values())
+    return _export(module, [pixels], names, list(chain(*encoded_names(backend))), "encoder/")
+
+
+def join_decoder(
+    encoders: onnx.ModelProto, backend: TorchBackend, thresholds: np.ndarray | None, level: float
+) -> bytes:
+    """The whole file. `thresholds` is an input with a default, so a caller may ask for another level."""
+    description, names = backend.description, list(chain(*encoded_names(backend)))
+    module = _Answers(backend, thresholds is not None)
+    default = np.zeros(len(backend.decoder.scale), np.float32) if thresholds is None else thresholds
+    with torch.no_grad():
+        encoded = _Encoders(backend)([torch.from_numpy(batch[:2]) for batch in probe_images(description).values()])
+    decoder = _export(module, [encoded, torch.from_numpy(default)], [*names, THRESHOLDS], module.names, "decoder/")
+    decoder.ir_version = encoders.ir_version
+    whole = onnx.compose.merge_models(encoders, decoder, [(name, name) for name in names], outputs=module.names)
+    whole.graph.initializer.append(onnx.numpy_helper.from_array(default, THRESHOLDS))
+    metadata = _plain_metadata(description, None if thresholds is None else level)
+    onnx.helper.set_model_props(
+        whole, metadata | {METADATA_KEY: description_to_json(description, backend.encoders[0].flip)}
+    )
+    return whole.SerializeToString()
+
+
+def difference_from_torch(content: bytes, backend: TorchBackend, thresholds: np.ndarray | None) -> float:
+    """The largest in any probability. Refuses a file that disagrees."""
+    session, description, differences = open_session(content), backend.description, []
+    for count in (5, 1):
+        crops = {steps: batch[:count] for steps, batch in probe_images(description).items()}
+        feed = {name: crops[steps] for steps, name in input_names(description).items()}
+        actual = Outputs(*session.run(Outputs._fields, feed))
+        expected = backend.run(
+            crops, np.zeros(len(backend.decoder.scale), np.float32) if thresholds is None else thresholds
+        )
+        differences.append(float(np.abs(expected.probabilities - actual.probabilities).max()))
+        # One probe that sits on a threshold may round either way.
+        mismatches = (expected.rank != actual.rank) | (expected.bounds != actual.bounds).any(1)
+        if not differences[-1] <= TOLERANCE or mismatches.sum() > 1:
+            raise UserError(
+                f"The exported model disagrees with PyTorch (by {differences[-1]:.2g} in probability), so it was not "
+                "kept. Upgrade onnxscript and onnxruntime, or choose another backbone."
+            )
+    return max(differences)
+
+
+def probe_images(description: Description) -> dict[Any, np.ndarray]:
+    """Coarse blotches, which move a network's output more than white noise does."""
+    coarse = 255 * torch.rand(5, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+    resized = {
+        steps: nn.functional.interpolate(coarse, steps.size, mode="bilinear") for steps in description.preprocessings
+    }
+    return {steps: batch.permute(0, 2, 3, 1).byte().contiguous().numpy() for steps, batch in resized.items()}
+
+
+def _export(module: nn.Module, arguments: list[Any], inputs: list[str], outputs: list[str], prefix: str) -> Any:
+    """The first argument is a list of batches. Inner names get `prefix`, so that two graphs can be joined."""
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    batch = torch.export.Dim("batch")
+    shapes = [[{0: batch}] * len(arguments[0]), *[None] * (len(arguments) - 1)]
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                module,
-                (pixels[:2],),
+                module.eval(),
+                tuple(arguments),
                 dynamo=True,
-                input_names=["pixels"],
-                output_names=module.names,
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_shapes=shapes,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UserError(f"PyTorch cannot export this backbone to ONNX: {cause}") from error
+        raise UserError(f"PyTorch cannot export this model to ONNX: {cause}") from error
     assert program is not None
-    for node in program.model.graph.all_nodes():
+    graph = program.model.graph
+    for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the machine that exported it
-    program.model.metadata_props.update(_metadata(predictor, level if module.threshold is not None else None))
-    with replacing(file) as partial:
-        partial.write_bytes(program.model_proto.SerializeToString())
-        session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
-        return max(_difference(session, module, batch) for batch in (pixels, pixels[:1]))
+        node.name = f"{prefix}{node.name}"
+    for value in [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]:
+        if value.name not in outputs:
+            value.name = f"{prefix}{value.name}"
+    return program.model_proto
 
 
-def _probe_images(size: int) -> Tensor:
-    """Coarse blotches, which move a network's output more than white noise does."""
-    coarse = torch.rand(5, 3, 6, 6, generator=torch.Generator().manual_seed(0))
-    return (255 * nn.functional.interpolate(coarse, size, mode="bilinear")).permute(0, 2, 3, 1).byte().contiguous()
-
-
-def _difference(session: onnxruntime.InferenceSession, module: _Decoder, pixels: Tensor) -> float:
-    with torch.no_grad():
-        expected = dict(zip(module.names, (output.numpy() for output in module(pixels)), strict=True))
-    actual = dict(zip(module.names, session.run(module.names, {"pixels": pixels.numpy()}), strict=True))
-    difference = float(np.abs(expected["probabilities"] - actual["probabilities"]).max())
-    # One probe that sits on a threshold may round either way.
-    mismatches = max(int((expected[name] != actual[name]).sum()) for name in expected if name != "probabilities")
-    if not difference <= _TOLERANCE or mismatches > 1:
-        raise UserError(
-            f"The exported model disagrees with PyTorch (by {difference:.2g} in probability), so it was not kept. "
-            "Upgrade onnxscript and onnxruntime, or choose another backbone."
-        )
-    return difference
-
-
-def _metadata(predictor: Predictor, level: float | None) -> dict[str, str]:
-    card = predictor.models[0].card
-    steps = card.preprocessing
-    preprocessing = {
-        "layout": "uint8 RGB, (batch, height, width, 3), upright",
-        "window": steps.window,
-        "resize": [steps.stored, steps.stored],
-        "interpolation": "Pillow bilinear",
-        "centre_crop": [steps.size, steps.size],
-        "white_level": steps.white_level,
-        "background": "white",
-    }
-    entries = {
-        "ranks": card.scale.ranks,
-        "preprocessing": preprocessing,
-        "level": level,
-        "framing": card.framing,
-    }
+def _plain_metadata(description: Description, level: float | None) -> dict[str, str]:
+    """For programs that run the file without this package."""
+    spec = description.specs[0]
+    entries = {"ranks": spec.scale.ranks, "level": level, "framing": spec.framing}
+    for steps, name in input_names(description).items():
+        entries[name.replace("pixels", "preprocessing")] = {
+            "layout": "uint8 RGB, (batch, height, width, 3), upright",
+            "window": steps.window,
+            "resize": [steps.stored, steps.stored],
+            "interpolation": "Pillow bilinear",
+            "centre_crop": [steps.size, steps.size],
+            "white_level": steps.white_level,
+            "background": "white",
+        }
     return {name: json.dumps(value) for name, value in entries.items()}

@@ -1,70 +1,43 @@
-"""Labelling images with one model or an ensemble."""
+"""Labelling images with one model or an ensemble. Imports no torch unless a checkpoint is loaded."""
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from coral_lightning.data.images import ImageSource
-from coral_lightning.errors import UserError, require_choice
+from coral_lightning.errors import UserError, require_choice, require_extra
 from coral_lightning.faces.framing import FaceFramer, create_framer
+from coral_lightning.inference.backend import Backend
 from coral_lightning.inference.inputs import Loaded, load_inputs
-from coral_lightning.models.precision import has_fast_bf16, true_fp32
-from coral_lightning.ordinal.heads import exceedance_of
-from coral_lightning.ordinal.intervals import (
-    DEFAULT_LEVEL,
-    calibration_scores,
-    conformal_threshold,
-    images_needed,
-    interval,
-)
-from coral_lightning.ordinal.outputs import Outputs, combine, read_logits
+from coral_lightning.ordinal.calibration import DEFAULT_LEVEL, images_needed
+from coral_lightning.ordinal.outputs import Outputs, exceedance
 from coral_lightning.parallel import chunks
-from coral_lightning.runs.checkpoint import Model, load_model
+from coral_lightning.plugins import import_plugins
 
 if TYPE_CHECKING:
     import pandas as pd
 
 ModelPath = str | os.PathLike[str]
+Images = ImageSource | Iterable[ImageSource]
 
 
 class Predictor:
     """Made by `load`. `scale.ranks` are the only labels that it can give."""
 
-    def __init__(
-        self,
-        models: Sequence[Model],
-        device: str = "auto",
-        precision: str = "fp32",
-        flip: bool = False,
-        decoding: str | None = None,
-    ) -> None:
-        if not models:
-            raise UserError("Give at least one model.")
-        require_choice("precision", precision, ["fp32", "bf16", "auto"])
-        self.models, self.flip, self.scale = list(models), flip, models[0].card.scale
-        if others := [model.card.scale for model in models if model.card.scale != self.scale]:
-            raise UserError(f"An ensemble needs one scale, but its models have {self.scale} and {others[0]}.")
-        costs = [model.card.decoding_cost(decoding) for model in models]
-        if len({None if cost is None else cost.numpy().tobytes() for cost in costs}) > 1:
-            raise UserError("These models decode with different costs. Add decoding=head to combine them.")
-        self.cost = costs[0]
-        self.device = _choose_device(device)
-        self._bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(self.device.type))
-        self.batch_size = inference_batch_size(self.device, max(model.card.preprocessing.size for model in models))
-        for model in models:
-            model.network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def __init__(self, backend: Backend, intervals: str = "overall", white_level: float | None = None) -> None:
+        require_choice("intervals", intervals, ["overall", "per_rank"])
+        self.backend, self.description, self.intervals = backend, backend.description, intervals
+        self.scale = self.description.specs[0].scale
+        self.preprocessings = [steps.with_white_level(white_level) for steps in self.description.preprocessings]
 
     def predict(
         self,
-        images: ImageSource | Iterable[ImageSource],
+        images: Images,
         level: float = DEFAULT_LEVEL,
         probabilities: bool = False,
         faces: bool | FaceFramer = False,
@@ -75,7 +48,10 @@ class Predictor:
         if problem := self.interval_problem(level):
             warnings.warn(problem, stacklevel=2)
         rows = list(self.stream(images, level, probabilities, faces))
-        return pd.DataFrame(rows, columns=self.columns(probabilities, bool(faces)))
+        columns = self.columns(probabilities, bool(faces))
+        table = pd.DataFrame([row[1:] for row in rows], columns=columns[1:])
+        table.insert(0, "path", pd.Series([row[0] for row in rows], dtype=object))  # any file name fits in an object
+        return table
 
     def columns(self, probabilities: bool = False, faces: bool = False) -> list[str]:
         names = ["path", "prediction", "lower", "upper", "error"]
@@ -83,109 +59,71 @@ class Predictor:
             names += ["face", "left", "top", "right", "bottom"]
         if probabilities:
             names += [f"p_{rank}" for rank in self.scale.ranks] + [f"p_above_{rank}" for rank in self.scale.ranks[:-1]]
-        return names
+        return [*names, "unfamiliar", "expected_error"]
 
     def stream(
         self,
-        images: ImageSource | Iterable[ImageSource],
+        images: Images,
         level: float = DEFAULT_LEVEL,
         probabilities: bool = False,
         faces: bool | FaceFramer = False,
+        on_batch: Callable[[list[Loaded]], None] | None = None,
     ) -> Iterator[list[Any]]:
         """The rows of `predict`, as they are ready. Memory does not grow with the number of images."""
         framer = self.framer() if faces is True else faces or None
-        width = len(self.columns(probabilities, bool(framer)))
-        preprocessings = [model.card.preprocessing for model in self.models]
-        for batch in chunks(load_inputs(images, preprocessings, framer), self.batch_size):
-            answers = iter(self._answer([item for item in batch if not item.error], level, probabilities))
+        width, thresholds = len(self.columns(probabilities, bool(framer))), self.thresholds(level)
+        for batch in chunks(load_inputs(images, self.preprocessings, framer), self.backend.batch_size):
+            usable = [item for item in batch if not item.error]
+            rows = self._rows(usable, thresholds, probabilities)
+            if on_batch and usable:
+                on_batch(usable)
             for item in batch:
-                if item.error:
-                    yield [item.name, None, None, None, item.error] + [None] * (width - 5)
-                else:
-                    labels, shares = next(answers)
-                    yield [item.name, *labels, "", *item.face, *shares]
+                yield [item.name, None, None, None, item.error] + [None] * (width - 5) if item.error else next(rows)
 
     def framer(self, like: str | None = None, landmarks: str | None = None) -> FaceFramer:
         """Finds faces in whole photos and frames them as in training, or as in the images under `like`."""
-        return create_framer([model.card.framing for model in self.models], like, landmarks)
+        return create_framer([spec.framing for spec in self.description.specs], like, landmarks)
 
-    @torch.inference_mode()
-    def infer(self, crops: Sequence[Tensor]) -> Outputs:
-        """From each model's own uint8 batch to outputs on the CPU."""
-        members = []
-        for model, pixels in zip(self.models, crops, strict=True):
-            pixels = pixels.to(self.device)
-            with (
-                torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext(),
-                true_fp32(),
-            ):
-                logits = model.network(pixels)
-                if self.flip:
-                    logits = (logits + model.network(pixels.flip(2))) / 2
-            if not logits.isfinite().all():
-                raise UserError("The model's outputs are not finite. Its weights are damaged; train it again.")
-            members.append(read_logits(model.network.head, logits.cpu(), self.cost))
-        return combine(members, self.cost)
+    def infer(self, crops: Sequence[np.ndarray], thresholds: np.ndarray | None) -> Outputs:
+        """From one uint8 batch for each of `preprocessings`."""
+        batches = dict(zip(self.description.preprocessings, map(np.ascontiguousarray, crops), strict=True))
+        return self.backend.run(batches, np.zeros(len(self.scale), np.float32) if thresholds is None else thresholds)
 
-    @cached_property
-    def validation(self) -> tuple[Outputs, Tensor] | None:
-        """Outputs and true ranks on the validation images, if all the models were validated on the same ones."""
-        stored = [model.card.validation for model in self.models if model.card.validation]
-        if len(stored) < len(self.models):
-            return None
-        # Models with other image sizes have other digests, but equal splits still give equal fingerprints.
-        splits = {
-            (model.card.fingerprints["list of images"], model.card.fingerprints["split"]) for model in self.models
-        }
-        if len(splits) > 1 or not all(torch.equal(part["ranks"], stored[0]["ranks"]) for part in stored):
-            return None
-        heads = [model.network.head for model in self.models]
-        members = [read_logits(head, part["logits"], self.cost) for head, part in zip(heads, stored, strict=True)]
-        return combine(members, self.cost), stored[0]["ranks"]
+    def thresholds(self, level: float) -> np.ndarray | None:
+        images_needed(level)  # refuses a level that is none, even for a model with no intervals
+        calibration = self.description.calibration
+        return calibration.thresholds(len(self.scale), level, self.intervals) if calibration else None
 
     def interval_problem(self, level: float) -> str | None:
         """Why there is no interval at this level, if there is none."""
-        needed = images_needed(level)
-        if self.validation is None:
-            reason = "the models share no validation split" if len(self.models) > 1 else "the model was not validated"
+        needed, calibration = images_needed(level), self.description.calibration
+        if calibration is None:
+            is_single = len(self.description.specs) == 1
+            reason = "the model was not validated" if is_single else "the models share no validation split"
             return f"No intervals: {reason}."
-        if len(self._scores) < needed:
-            return (
-                f"No {100 * level:g}% intervals: they need {needed} validation images; there are {len(self._scores)}."
-            )
+        if (count := len(calibration.scores)) < needed:
+            return f"No {100 * level:g}% intervals: they need {needed} validation images; there are {count}."
         return None
 
-    def threshold(self, level: float) -> float | None:
-        return conformal_threshold(self._scores, level)
+    def problems(self, level: float) -> list[str]:
+        """What this model cannot tell."""
+        no_flag = "This model was stored without the check for unfamiliar images, so `unfamiliar` is empty."
+        return [*filter(None, [self.interval_problem(level)]), *[no_flag] * (not self.description.flags_unfamiliar)]
 
-    def interval(self, outputs: Outputs, level: float) -> tuple[np.ndarray, np.ndarray] | None:
-        threshold = self.threshold(level)
-        if threshold is None:
-            return None
-        lower, upper = interval(outputs.distribution, outputs.predicted, threshold)
-        return lower.numpy(), upper.numpy()
-
-    @cached_property
-    def _scores(self) -> Tensor:
-        if self.validation is None:
-            return torch.zeros(0)
-        outputs, true = self.validation
-        return calibration_scores(outputs.distribution, outputs.predicted, true)
-
-    def _answer(self, items: list[Loaded], level: float, probabilities: bool) -> list[tuple[Any, list[float]]]:
-        if not items:
-            return []
+    def _rows(self, items: list[Loaded], thresholds: np.ndarray | None, probabilities: bool) -> Iterator[list[Any]]:
         outputs = self.infer(
-            [torch.from_numpy(np.stack(crops)) for crops in zip(*(item.crops for item in items), strict=True)]
+            [np.stack(crops) for crops in zip(*(item.crops for item in items), strict=True)], thresholds
         )
-        bounds = self.interval(outputs, level)
-        columns: list[Sequence[Any]] = [self.scale.labels(outputs.predicted.numpy())]
-        columns += [self.scale.labels(bound) for bound in bounds] if bounds else [[None] * len(items)] * 2
-        shares: list[list[float]] = [[]] * len(items)
+        unknown = [None] * len(items)
+        lower, upper = (unknown, unknown) if thresholds is None else map(self.scale.labels, outputs.bounds.T)
+        shares = np.zeros((len(items), 0))
         if probabilities:
-            both = torch.cat([outputs.distribution, exceedance_of(outputs.distribution)], dim=1)
-            shares = both.double().round(decimals=7).tolist()
-        return list(zip(zip(*columns, strict=True), shares, strict=True))
+            shares = np.hstack([outputs.probabilities.astype(float).round(7), exceedance(outputs.probabilities)])
+        flags = outputs.unfamiliar.tolist() if self.description.flags_unfamiliar else unknown
+        expected = outputs.expected_error.astype(float).round(6).tolist()
+        columns = self.scale.labels(outputs.rank), lower, upper, shares.tolist(), flags, expected
+        for item, rank, low, high, chances, flag, error in zip(items, *columns, strict=True):
+            yield [item.name, rank, low, high, "", *item.face, *chances, flag, error]
 
 
 def load(
@@ -194,21 +132,38 @@ def load(
     precision: str = "fp32",
     flip: bool = False,
     decoding: str | None = None,
+    intervals: str = "overall",
+    white_level: float | None = None,
+    plugins: Iterable[str] = (),
 ) -> Predictor:
-    """Open a run directory or a checkpoint, or a list of them as an ensemble. Needs no network and no data."""
-    paths = [model] if isinstance(model, str | os.PathLike) else model
-    return Predictor([load_model(Path(path).expanduser()) for path in paths], device, precision, flip, decoding)
+    """Open a run directory, a checkpoint or an ONNX file; or a list of the first two, as an ensemble."""
+    paths = [Path(path).expanduser() for path in ([model] if isinstance(model, str | os.PathLike) else model)]
+    if not paths:
+        raise UserError("Give at least one model.")
+    import_plugins(plugins)
+    is_onnx = any(path.suffix.lower() == ".onnx" for path in paths)
+    backend = (_open_onnx if is_onnx else _open_checkpoints)(paths, device, precision, flip, decoding)
+    return Predictor(backend, intervals, white_level)
 
 
-def inference_batch_size(device: torch.device, image_size: int) -> int:
-    pixels_per_batch = (32 if device.type == "cpu" else 256) * 120**2
-    return min(256, max(1, pixels_per_batch // image_size**2))
+def _open_checkpoints(paths: list[Path], device: str, precision: str, flip: bool, decoding: str | None) -> Backend:
+    from coral_lightning.inference.torch_backend import TorchBackend
+    from coral_lightning.runs.checkpoint import load_model
+
+    models = list(map(load_model, paths))
+    if decoding:
+        models = [replace(model, spec=replace(model.spec, decoding=decoding)) for model in models]
+    return TorchBackend(models, device, precision, flip)
 
 
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"device={name} is not available here. Use device=auto or device=cpu.") from error
+def _open_onnx(paths: list[Path], device: str, precision: str, flip: bool, decoding: str | None) -> Backend:
+    if len(paths) > 1:
+        raise UserError("An ONNX file cannot join an ensemble. Export the ensemble instead: export 'model=[a,b]'.")
+    require_extra("export", "onnxruntime")
+    from coral_lightning.inference.onnx_backend import OnnxBackend
+
+    require_choice("device", device, ["auto", "cpu"])
+    backend = OnnxBackend(paths[0])
+    if precision == "bf16" or flip > backend.flip or decoding not in (None, backend.description.specs[0].decoding):
+        raise UserError("In an ONNX file, precision, flip and decoding are fixed. Give them to export instead.")
+    return backend

@@ -1,45 +1,36 @@
 """The whole model as a plain module: pixels, normalisation, backbone, head."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from coral_lightning.errors import UserError, require_choice
-from coral_lightning.models.backbones import create_backbone
-from coral_lightning.ordinal.heads import HEADS, CoralHead, OrdinalHead
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """All that it takes to rebuild a network for its stored weights."""
-
-    backbone: str
-    head: str
-    num_ranks: int
-    image_size: int
-    ordered: bool = True
-    normalize: bool = True
+from coral_lightning.errors import UserError
+from coral_lightning.models.architecture import Architecture
+from coral_lightning.models.backbones import create_backbone, input_statistics, stage_names
+from coral_lightning.ordinal.heads import OrdinalHead
+from coral_lightning.plugins import HEADS
 
 
 class OrdinalNetwork(nn.Module):
     mean: Tensor
     std: Tensor
+    _frozen: Sequence[str] = ()
 
     def __init__(
         self, architecture: Architecture, pretrained: bool | str = False, zero_init_residual: bool = True
     ) -> None:
         super().__init__()
-        self.architecture = architecture
-        backbone = create_backbone(architecture.backbone, architecture.image_size, pretrained, zero_init_residual)
-        self.backbone = backbone.module
-        self.head = _create_head(architecture, backbone.width)
-        mean, std = (backbone.mean, backbone.std) if architecture.normalize else ((0.0,) * 3, (1.0,) * 3)
+        self.architecture, head_type = architecture, HEADS[architecture.head]
+        self.backbone = create_backbone(architecture, pretrained, zero_init_residual)
+        mean, std = input_statistics(self.backbone) if architecture.normalize else ((0.0,) * 3, (1.0,) * 3)
         self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1))
+        self.head: OrdinalHead = head_type.create(self._width(), architecture.num_ranks, architecture.ordered)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """From (batch, height, width, 3) in 0..255 to the head's logits."""
@@ -49,17 +40,58 @@ class OrdinalNetwork(nn.Module):
         images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)  # channels-last without a copy
         return self.backbone((images - self.mean) / self.std)
 
+    @contextmanager
+    def recording(self, stages: Sequence[str], keep: Callable[[Tensor], Tensor]) -> Iterator[dict[str, Tensor]]:
+        """While this is open, each forward pass leaves `keep` of the stages' outputs here."""
+        kept: dict[str, Tensor] = {}
+
+        def record(name: str, _: nn.Module, __: Any, output: Any) -> None:
+            kept[name] = keep(output if isinstance(output, Tensor) else output[0])
+
+        with ExitStack() as hooks:
+            for name in stages:
+                hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(partial(record, name)))
+            yield kept
+
+    def freeze(self, stages: int) -> None:
+        """Stop training the stem and the first stages, which saves their share of the backward pass."""
+        names = stage_names(self.backbone)
+        if not 0 <= stages <= len(names):
+            raise UserError(f"backbone.frozen={stages}, but {self.architecture.backbone} has {len(names)} stages.")
+        if stages:
+            modules = dict(self.backbone.named_modules())
+            last = max(place for place, name in enumerate(modules) if f"{name}.".startswith(f"{names[stages - 1]}."))
+            self._frozen = list(modules)[1 : last + 1]
+            for name in self._frozen:
+                for parameter in modules[name].parameters(recurse=False):
+                    parameter.requires_grad_(False)
+            self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in self._frozen:  # their batch statistics stay frozen too
+            self.backbone.get_submodule(name).training = False
+        return self
+
     @torch.no_grad()
-    def check_image_size(self) -> None:
-        size, was_training = self.architecture.image_size, self.training
+    def _width(self) -> int:
+        name, size = self.architecture.backbone, self.architecture.image_size
         try:
-            self.eval()(torch.zeros(1, size, size, 3))
+            features = self.backbone.eval()(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError) as error:
-            raise UserError(
-                f"{self.architecture.backbone} cannot take image_size={size} ({error}). Choose another size."
-            ) from error
-        finally:
-            self.train(was_training)
+            raise UserError(f"{name} cannot take image_size={size} ({error}). Choose another size.") from error
+        if features.ndim != 2:
+            raise UserError(f"{name} gives features of the shape {tuple(features.shape)}. Pool them to (images, m).")
+        self.backbone.train()
+        return features.shape[1]
+
+
+def as_positions(output: Tensor) -> Tensor:
+    """A stage's output as (batch, positions, channels), whichever layout it has. Images are square."""
+    if output.ndim == 4:
+        is_channels_last = output.shape[1] == output.shape[2] != output.shape[3]
+        return output.flatten(1, 2) if is_channels_last else output.flatten(2).transpose(1, 2)
+    return output if output.ndim == 3 else output.flatten(1)[:, None]
 
 
 def restore_network(architecture: Architecture, weights: dict[str, Tensor]) -> OrdinalNetwork:
@@ -79,10 +111,3 @@ class _SkipRandomStart(TorchFunctionMode):
         if func in self._DRAWS:
             return args[0] if args else kwargs["tensor"]
         return func(*args, **(kwargs or {}))
-
-
-def _create_head(architecture: Architecture, width: int) -> OrdinalHead:
-    require_choice("head", architecture.head, list(HEADS))
-    if architecture.head == "coral":
-        return CoralHead(width, architecture.num_ranks, architecture.ordered)
-    return HEADS[architecture.head](width, architecture.num_ranks)

@@ -1,7 +1,6 @@
-"""Cost matrices C[true, predicted], and the prediction that costs least."""
+"""Cost matrices C[true, predicted]."""
 
 import numpy as np
-from torch import Tensor
 
 from coral_lightning.errors import UserError
 from coral_lightning.ordinal.scale import Scale
@@ -30,7 +29,3 @@ def rows_not_v_shaped(cost: np.ndarray) -> np.ndarray:
     steps = np.diff(cost, axis=1)
     right_of_diagonal = np.triu(np.ones_like(steps, dtype=bool))
     return np.flatnonzero(np.where(right_of_diagonal, steps < 0, steps > 0).any(axis=1))
-
-
-def least_cost_rank(distribution: Tensor, cost: Tensor) -> Tensor:
-    return (distribution @ cost.to(distribution)).argmin(1)

@@ -1,24 +1,31 @@
 """Output layers. Each owns its loss and its decoding, so no wrong pair can be configured."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from coral_lightning.ordinal.losses import counts_above, levels, task_losses
+from coral_lightning.plugins import HEADS
 
 # The labels' own log-odds suit a model that knows nothing; a trained one needs its thresholds wider apart.
 _SPREAD = 2.0
 _SMALLEST_GAP = 0.01
+_INCONSISTENCY_TOLERANCE = 1e-5
 _PSEUDO_COUNT = 0.5  # keeps the log-odds of absent ranks finite
 
 
-class OrdinalHead(nn.Module, ABC):
-    """Features (batch, m) to logits, for K ranks. Ranks are indices from 0 to K-1."""
+class OrdinalHead(nn.Module):
+    """Features (batch, m) to logits, for K ranks. Ranks are indices from 0 to K-1.
+
+    A subclass needs only a layer `linear`, or its own `logits`, if it gives the K-1 logits of P(y > r_k). For other
+    outputs it also overrides `losses`, `exceedance` and `severity`.
+    """
 
     linear: nn.Linear
+    has_tasks = True  # whether `task_weights` apply
 
     def __init__(self, in_features: int, num_ranks: int) -> None:
         super().__init__()
@@ -26,12 +33,17 @@ class OrdinalHead(nn.Module, ABC):
             raise ValueError(f"An ordinal head needs at least two ranks, got {num_ranks}.")
         self.num_ranks = num_ranks
 
+    @classmethod
+    def create(cls, in_features: int, num_ranks: int, ordered: bool) -> Self:
+        """From the keys of a run. `head.ordered` concerns only heads that can order their biases."""
+        return cls(in_features, num_ranks)
+
     def forward(self, features: Tensor) -> Tensor:
         # bf16 cannot tell neighbouring thresholds apart.
         with torch.autocast(features.device.type, enabled=False):
-            return self._logits(features.to(self.linear.weight.dtype))
+            return self.logits(features.to(next(self.parameters()).dtype))
 
-    def _logits(self, features: Tensor) -> Tensor:
+    def logits(self, features: Tensor) -> Tensor:
         return self.linear(features)
 
     @torch.no_grad()
@@ -40,10 +52,10 @@ class OrdinalHead(nn.Module, ABC):
         counts = torch.as_tensor(counts, dtype=torch.float64)
         if counts.shape != (self.num_ranks,):
             raise ValueError(f"Expected one count for each of {self.num_ranks} ranks, got {tuple(counts.shape)}.")
-        self._start(counts + _PSEUDO_COUNT)
+        self.start_biases(counts + _PSEUDO_COUNT)
 
-    @abstractmethod
-    def _start(self, counts: Tensor) -> None: ...
+    def start_biases(self, counts: Tensor) -> None:
+        """Optional. No count is zero here."""
 
     def losses(self, logits: Tensor, ranks: Tensor, task_weights: Tensor | None = None) -> Tensor:
         """The loss of each image, (batch,)."""
@@ -60,6 +72,14 @@ class OrdinalHead(nn.Module, ABC):
 
     def decode(self, logits: Tensor) -> Tensor:
         return median_rank(self.exceedance(logits))
+
+    def severity(self, logits: Tensor) -> Tensor:
+        """One number per image that rises with the rank and does not saturate. Heat maps show what raises it."""
+        return logits.mean(1)
+
+    def thresholds(self) -> Tensor | None:
+        """The K-1 cuts on the head's one score, if it has such a thing."""
+        return None
 
 
 class CoralHead(OrdinalHead):
@@ -82,6 +102,13 @@ class CoralHead(OrdinalHead):
         if ordered:
             self.start_from([1] * num_ranks)
 
+    @classmethod
+    def create(cls, in_features: int, num_ranks: int, ordered: bool) -> Self:
+        return cls(in_features, num_ranks, ordered)
+
+    def thresholds(self) -> Tensor:
+        return -self.biases
+
     @property
     def biases(self) -> Tensor:
         if not self.ordered:
@@ -89,10 +116,10 @@ class CoralHead(OrdinalHead):
         is_first = torch.arange(self.num_ranks - 1, device=self.raw_bias.device) == 0
         return torch.where(is_first, self.raw_bias, -functional.softplus(self.raw_bias)).cumsum(0)
 
-    def _logits(self, features: Tensor) -> Tensor:
+    def logits(self, features: Tensor) -> Tensor:
         return self.linear(features) + self.biases
 
-    def _start(self, counts: Tensor) -> None:
+    def start_biases(self, counts: Tensor) -> None:
         biases = _starting_logits(counts)
         if self.ordered:
             gaps = (-biases.diff()).clamp(min=_SMALLEST_GAP)
@@ -107,12 +134,12 @@ class OrCnnHead(OrdinalHead):
         super().__init__(in_features, num_ranks)
         self.linear = nn.Linear(in_features, 2 * (num_ranks - 1))
 
-    def _logits(self, features: Tensor) -> Tensor:
+    def logits(self, features: Tensor) -> Tensor:
         # A two-way softmax is the sigmoid of the difference.
         pairs = self.linear(features).unflatten(1, (-1, 2))
         return pairs[..., 1] - pairs[..., 0]
 
-    def _start(self, counts: Tensor) -> None:
+    def start_biases(self, counts: Tensor) -> None:
         half = _starting_logits(counts) / 2
         self.linear.bias.copy_(torch.stack([-half, half], dim=1).flatten())
 
@@ -124,7 +151,7 @@ class CornHead(OrdinalHead):
         super().__init__(in_features, num_ranks)
         self.linear = nn.Linear(in_features, num_ranks - 1)
 
-    def _start(self, counts: Tensor) -> None:
+    def start_biases(self, counts: Tensor) -> None:
         self.linear.bias.copy_((counts_above(counts) / counts[:-1]).log())
 
     def losses(self, logits: Tensor, ranks: Tensor, task_weights: Tensor | None = None) -> Tensor:
@@ -139,11 +166,13 @@ class CornHead(OrdinalHead):
 class CrossEntropyHead(OrdinalHead):
     """A K-way softmax that ignores the order: the paper's CE-CNN."""
 
+    has_tasks = False
+
     def __init__(self, in_features: int, num_ranks: int) -> None:
         super().__init__(in_features, num_ranks)
         self.linear = nn.Linear(in_features, num_ranks)
 
-    def _start(self, counts: Tensor) -> None:
+    def start_biases(self, counts: Tensor) -> None:
         self.linear.bias.copy_((counts / counts.sum()).log())
 
     def losses(self, logits: Tensor, ranks: Tensor, task_weights: Tensor | None = None) -> Tensor:
@@ -158,13 +187,64 @@ class CrossEntropyHead(OrdinalHead):
     def decode(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
+    def severity(self, logits: Tensor) -> Tensor:
+        return logits @ torch.linspace(-1, 1, self.num_ranks, device=logits.device)
 
-HEADS: dict[str, type[OrdinalHead]] = {
-    "coral": CoralHead,
-    "or_cnn": OrCnnHead,
-    "cross_entropy": CrossEntropyHead,
-    "corn": CornHead,
-}
+
+class SoftLabelHead(CrossEntropyHead):
+    """A softmax trained towards targets that fall with the distance from the label: SORD (Díaz and Marathe, 2019)."""
+
+    def losses(self, logits: Tensor, ranks: Tensor, task_weights: Tensor | None = None) -> Tensor:
+        distances = (torch.arange(self.num_ranks, device=ranks.device) - ranks[:, None]).abs()
+        return functional.cross_entropy(logits, (-distances.to(logits.dtype)).softmax(1), reduction="none")
+
+
+class RegressionHead(OrdinalHead):
+    """One number, trained by its absolute error and rounded.
+
+    Its distribution is a logistic around that number, whose one width is learned without affecting the rest.
+    The two outputs are the number and the logarithm of the width.
+    """
+
+    has_tasks = False
+
+    def __init__(self, in_features: int, num_ranks: int) -> None:
+        super().__init__(in_features, num_ranks)
+        self.linear = nn.Linear(in_features, 1)
+        self.log_width = nn.Parameter(torch.zeros(1))
+        self.unit = max(1.0, (num_ranks - 1) / 8)  # so that the weights need not grow with the number of ranks
+
+    def logits(self, features: Tensor) -> Tensor:
+        estimate = self.unit * self.linear(features)
+        return torch.cat([estimate, torch.zeros_like(estimate) + self.log_width], dim=1)
+
+    def start_biases(self, counts: Tensor) -> None:
+        self.linear.bias.fill_((counts.cumsum(0) < counts.sum() / 2).sum() / self.unit)
+
+    def losses(self, logits: Tensor, ranks: Tensor, task_weights: Tensor | None = None) -> Tensor:
+        estimate, log_width = logits.split(1, dim=1)
+        width_loss = task_losses(self._above(estimate.detach(), log_width), ranks).mean(1)
+        return (estimate[:, 0] - ranks).abs() + width_loss
+
+    def exceedance(self, logits: Tensor) -> Tensor:
+        return self._above(logits[:, :1], logits[:, 1:]).sigmoid()
+
+    def severity(self, logits: Tensor) -> Tensor:
+        return logits[:, 0]
+
+    def _above(self, estimate: Tensor, log_width: Tensor) -> Tensor:
+        borders = torch.arange(self.num_ranks - 1, device=estimate.device) + 0.5
+        return (estimate - borders) / (0.4 * self.unit * log_width.exp())
+
+
+HEADS.update(
+    coral=CoralHead,
+    or_cnn=OrCnnHead,
+    cross_entropy=CrossEntropyHead,
+    corn=CornHead,
+    regression=RegressionHead,
+    soft_labels=SoftLabelHead,
+)
 
 
 def median_rank(exceedance: Tensor) -> Tensor:
@@ -175,6 +255,15 @@ def median_rank(exceedance: Tensor) -> Tensor:
 def exceedance_of(distribution: Tensor) -> Tensor:
     """From P(y = r_k) to P(y > r_k)."""
     return distribution.flip(1).cumsum(1).flip(1)[:, 1:].clamp(max=1.0)
+
+
+def count_inconsistencies(exceedance: Tensor) -> Tensor:
+    """Per image, the adjacent tasks where P(y > r_k) rises.
+
+    >>> count_inconsistencies(torch.tensor([[0.9, 0.4, 0.6, 0.1]])).tolist()
+    [1]
+    """
+    return (exceedance[:, 1:] - exceedance[:, :-1] > _INCONSISTENCY_TOLERANCE).sum(1)
 
 
 def _starting_logits(counts: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Scale:
         if len(self.ranks) > MAX_RANKS:
             raise UserError(
                 f"The labels take {len(self.ranks):,} distinct values; the limit is {MAX_RANKS:,} ranks. "
-                "If the target is continuous, round it to the precision that you need."
+                "If the target is continuous, set dataset.step to the precision that you need."
             )
         if any(low >= high for low, high in pairwise(self.values)):
             raise UserError(f"Numeric ranks must rise, lowest first, but they are {list(self.ranks)}.")
@@ -56,12 +56,14 @@ class Scale:
         return np.array(self.ranks if self.is_numeric else range(len(self)), dtype=np.float64)
 
     def indices(self, values: np.ndarray) -> np.ndarray:
-        """The index of each value, which must be on the scale."""
-        return np.searchsorted(self.values, values)
+        """The index of the rank nearest to each value."""
+        return np.searchsorted((self.values[:-1] + self.values[1:]) / 2, values, side="right")
 
     def labels(self, indices: np.ndarray) -> list[Label]:
         return [self.ranks[index] for index in indices.tolist()]
 
-    def including(self, values: np.ndarray) -> "Scale":
-        """This scale, widened by numbers that another dataset brings."""
-        return Scale.of_numbers(np.union1d(self.values, values)) if self.is_numeric else self
+    def including(self, values: np.ndarray, step: float | None = None) -> "Scale":
+        """This scale, widened by numbers that another dataset brings, rounded to any `step`."""
+        if not self.is_numeric:
+            return self
+        return Scale.of_numbers(np.union1d(self.values, (step * (values / step).round()).round(10) if step else values))

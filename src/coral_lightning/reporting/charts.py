@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-Series = tuple[Sequence[Any], Sequence[Any]]
+Series = tuple[Any, Any]
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -24,7 +24,8 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-_MOST_TICKS = 12
+_MOST_TICKS, _MOST_MARKERS = 12, 45
+_WIDTH, _HEIGHT, _LEGEND_LINE = 5, 3.3, 0.19  # inches
 
 
 @dataclass
@@ -42,28 +43,30 @@ def line_chart(
     x_label: str,
     y_label: str,
     series: Mapping[str, Series],
-    reference: tuple[str, float] | None = None,
+    reference: tuple[str, float | None] | None = None,
     ranks: Sequence[Any] | None = None,
 ) -> Chart:
-    """With `ranks`, x values are indices into it."""
+    """`reference` is a level line or, with no height, the diagonal. With `ranks`, x values are indices into it."""
     chart = Chart(title)
     with _drawing(chart, x_label, y_label) as axes:
         lines = [
             axes.plot(
                 x,
                 np.array(y, dtype=float),
-                marker="o",
+                marker="o" if len(x) <= _MOST_MARKERS else "",
                 markersize=3,
                 linestyle=["-", "--", ":"][place // 10 % 3],
             )[0]
             for place, (x, y) in enumerate(series.values())
         ]
-        names = list(series)
+        names = [name if len(name) <= 70 else f"{name[:34]}...{name[-33:]}" for name in series]
         if reference:
-            lines.append(axes.axhline(reference[1], color="grey", linestyle="--", linewidth=1))
-            names.append(reference[0])
+            name, height = reference
+            style: Any = {"color": "grey", "linestyle": "--", "linewidth": 1}
+            lines.append(axes.axline((0, 0), slope=1, **style) if height is None else axes.axhline(height, **style))
+            names.append(name)
         if len(lines) > 1:
-            axes.legend(lines, names, fontsize=8)
+            _add_legend(axes, lines, names)
         axes.grid(alpha=0.25)
         if ranks:
             axes.set_xticks(*_ticks(ranks))
@@ -86,6 +89,16 @@ def confusion_chart(counts: np.ndarray, ranks: Sequence[Any]) -> Chart:
     return chart
 
 
+def _add_legend(axes: Axes, lines: list[Any], names: list[str]) -> None:
+    """Below the plot, which keeps its size, so that no curve is covered."""
+    columns = max(1, min(3, 66 // (6 + max(map(len, names)))))
+    extra = _LEGEND_LINE * -(-len(names) // columns) + 0.05
+    height, figure = _HEIGHT + extra, cast(Figure, axes.figure)
+    figure.set_figheight(height)
+    axes.set_position((0.16, (0.15 * _HEIGHT + extra) / height, 0.81, 0.82 * _HEIGHT / height))
+    figure.legend(lines, names, loc="lower center", ncols=columns, fontsize=8)
+
+
 def _ticks(ranks: Sequence[Any]) -> tuple[list[int], list[str]]:
     places = list(range(0, len(ranks), -(-len(ranks) // _MOST_TICKS)))
     return places, [
@@ -97,7 +110,7 @@ def _ticks(ranks: Sequence[Any]) -> tuple[list[int], list[str]]:
 def _drawing(chart: Chart, x_label: str, y_label: str) -> Iterator[Axes]:
     # The browser draws the text, so glyphs that matplotlib's font lacks do not matter.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
-        figure = Figure(figsize=(5, 3.3))
+        figure = Figure(figsize=(_WIDTH, _HEIGHT))
         axes = figure.add_axes((0.16, 0.15, 0.81, 0.82), xlabel=x_label, ylabel=y_label)
         yield axes
         buffer = io.BytesIO()

@@ -1,32 +1,40 @@
-"""The paper's tables and curves for a folder of runs, as HTML, CSV and Markdown."""
+"""Tables and curves that compare a folder of runs, as HTML, CSV and Markdown."""
 
 import re
+import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from coral_lightning.errors import UserError
-from coral_lightning.files import write_csv, write_text
+from coral_lightning.files import write_frame_as_csv, write_text
+from coral_lightning.ordinal.metrics import cumulative_score, headline_metrics
+from coral_lightning.outputs import guard_outputs
+from coral_lightning.reporting import evidence
 from coral_lightning.reporting.charts import Chart, Series, line_chart
-from coral_lightning.reporting.groups import Group, group_runs
 from coral_lightning.reporting.pages import render
 from coral_lightning.reporting.published import published_result
-from coral_lightning.reporting.summary import data_remarks, number
-from coral_lightning.runs.directory import CONFIG, METRICS, REPORT
+from coral_lightning.reporting.studies import Study, find_studies, short_names
+from coral_lightning.reporting.summary import data_remarks, number, span
+from coral_lightning.runs.directory import REPORT
 
-_METRICS = {
-    "mae": ("mae",),
-    "rmse": ("rmse",),
-    "accuracy": ("accuracy",),
-    "kappa": ("kappa",),
-    "macro_mae": ("macro_mae",),
+_SUMMARY, _MARKDOWN, _OUT_OF_FOLD, _SUSPECTS = "summary.csv", "summary.md", "out_of_fold.csv", "suspects.csv"
+_POOLED = ("mae", "rmse", "accuracy", "kappa", "macro_mae")  # computed anew from the predictions of all folds
+_STORED = {
     "mean_cost": ("mean_cost",),
     "least_cost_mae": ("least_cost_decoding", "mae"),
-    "inconsistencies": ("inconsistencies",),
-    "inconsistencies_right": ("inconsistencies_right",),
-    "inconsistencies_wrong": ("inconsistencies_wrong",),
+    **{name: (name,) for name in ("inconsistencies", "inconsistencies_right", "inconsistencies_wrong")},
 }
+_RESULTS_NOTE = (
+    "Rows are in the order of their validation MAE; choose by that, not by the test columns. MAE takes the median of "
+    "every head's distribution, and the next columns each head's own rule. Folds are pooled; seeds give a mean and a "
+    "sample standard deviation. Published figures appear only for the paper's own split, and are for its recipe."
+)
+_DIFFERENCES_NOTE = (
+    "The second's MAE less the first's, on the same images and under the same decoding. The interval resamples whole "
+    "groups of images. It does not include the luck of training, which more seeds average out."
+)
 
 
 class Table(NamedTuple):
@@ -34,15 +42,36 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 1
+    note: str = ""
 
 
-def write_comparison(runs: Path, output: Path) -> None:
-    if (output / CONFIG).exists() or (output / METRICS).exists():
-        raise UserError(f"{output} holds results whose {REPORT} would be lost. Choose another output.")
-    groups, left_out = group_runs(runs)
-    summaries = [_summary(group) for group in groups]
+def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
+    studies, left_out = find_studies(runs)
+    folded = [study for study in studies if study.has_folds]
+    names = [REPORT, _SUMMARY, _MARKDOWN, *[_OUT_OF_FOLD, _SUSPECTS] * bool(folded)]
+    inputs = [member.run.path for study in studies for member in study.members]
+    guard_outputs("report", [output / name for name in names], inputs, overwrite)
+    summaries = list(map(_summary, studies))
+    suspects = evidence.suspects(folded)
     tables = [
-        _results_table(groups, summaries),
+        _results_table(summaries),
+        _differences_table(studies),
+        _remarks_table(studies),
+        Table(
+            "Labels to check",
+            ["Image", "Label", "Out-of-fold prediction", "Surprise"],
+            [list(map(str, row[:4])) for row in suspects.head(10).itertuples(index=False)],
+            note=f"{_SUSPECTS} ranks all the images; {_OUT_OF_FOLD} holds every prediction.",
+        ),
+        _seeds_table(studies),
+        _means_table(
+            "Other measures, by each head's own rule",
+            summaries,
+            accuracy="Accuracy",
+            kappa="Quadratic kappa",
+            macro_mae="MAE, mean over ranks",
+            mean_cost="Mean cost",
+        ),
         _means_table(
             "Inconsistencies per image",
             summaries,
@@ -50,39 +79,43 @@ def write_comparison(runs: Path, output: Path) -> None:
             inconsistencies_right="Right predictions",
             inconsistencies_wrong="Wrong predictions",
         ),
-        _means_table(
-            "Other measures",
-            summaries,
-            accuracy="Accuracy",
-            kappa="Quadratic kappa",
-            macro_mae="MAE, mean over ranks",
-            mean_cost="Mean cost",
-            least_cost_mae="MAE, least-cost decoding",
-        ),
-        _remarks_table(groups),
         Table("Runs that are not counted", ["Run", "Why"], [list(item) for item in left_out.items()], 2),
     ]
     tables = [table for table in tables if table.rows]
     markdown = "\n".join(map(_markdown, tables))
-    columns = list(summaries[0]) if summaries else ["name"]
-    write_csv(output / "summary.csv", columns, (list(summary.values()) for summary in summaries))
-    write_text(output / "summary.md", markdown)
-    write_text(
-        output / REPORT,
-        render("comparison.html", title="Comparison of runs", tables=tables, charts=_charts(groups)),
-    )
+    write_frame_as_csv(output / _SUMMARY, pd.DataFrame(summaries or {"name": []}, dtype=object))
+    write_text(output / _MARKDOWN, markdown)
+    if folded:
+        write_frame_as_csv(output / _OUT_OF_FOLD, evidence.out_of_fold(folded))
+        write_frame_as_csv(output / _SUSPECTS, suspects)
+    page = render("comparison.html", title="Comparison of runs", tables=tables, charts=_charts(studies))
+    write_text(output / REPORT, page)
     print(f"{markdown}\nReport: {output / REPORT}")
 
 
-def _summary(group: Group) -> dict[str, Any]:
-    dataset, backbone, head = (group.settings[f"{key}.name"] for key in ("dataset", "backbone", "head"))
-    summary = {"name": group.name, "dataset": dataset, "backbone": backbone, "head": head}
-    summary |= {"runs": len(group.metrics), "seeds": " ".join(map(str, group.metrics))}
-    for name, keys in _METRICS.items():
-        summary[f"{name}_mean"], summary[f"{name}_sd"] = group.mean_and_sd(*keys)
-    summary["baseline_mae"] = group.values("baseline_mae")[0]
-    summary["published_mae"], summary["published_rmse"] = published_result(dataset, head, group.first.read_splits())
-    return summary
+def _summary(study: Study) -> dict[str, Any]:
+    dataset, backbone, head = (study.settings[f"{key}.name"] for key in ("dataset", "backbone", "head"))
+    summary = {"name": study.name, "dataset": dataset, "backbone": backbone, "head": head}
+    summary |= {"runs": len(study.members), "seeds": " ".join(map(str, study.seeds))}
+    pooled = list(map(headline_metrics, study.predictions.values()))
+    columns = {name: [scores[name] for scores in pooled] for name in _POOLED}
+    columns |= {
+        name: [study.mean_over_folds(seed, "test", *keys) for seed in study.seeds] for name, keys in _STORED.items()
+    }
+    columns["median_mae"] = [float(np.abs(part.errors).mean()) for part in study.medians.values()]
+    for name, column in columns.items():
+        values = [value for value in column if value is not None]
+        summary[f"{name}_mean"] = statistics.fmean(values) if values else None
+        summary[f"{name}_sd"] = statistics.stdev(values) if len(values) > 1 else None
+    summary["baseline_mae"] = study.mean_over_folds(study.seeds[0], "test", "baseline_mae")
+    summary["published_mae"], summary["published_rmse"] = published_result(
+        dataset, head, study.members[0].run.read_splits()
+    )
+    errors = evidence.image_errors(study.medians)
+    interval = evidence.mean_with_interval(errors["error"].to_numpy(), errors["group"].to_numpy(object))
+    summary["median_mae_low"], summary["median_mae_high"] = interval or (None, None)
+    folds = sorted({member.fold for member in study.members if member.fold is not None})
+    return summary | {"val_mae": study.validation_mae, "n": len(errors), "folds": " ".join(map(str, folds))}
 
 
 def _spread(summary: dict[str, Any], name: str) -> str:
@@ -90,37 +123,52 @@ def _spread(summary: dict[str, Any], name: str) -> str:
     return number(mean) + ("" if sd is None else f" ± {sd:.3f}")
 
 
-def _results_table(groups: list[Group], summaries: list[dict[str, Any]]) -> Table:
-    header = ["Settings", "Seed", "MAE", "RMSE", "Baseline MAE", "Published MAE", "Published RMSE"]
-    rows = []
-    for group, summary in zip(groups, summaries, strict=True):
-        published = [number(summary[key], ".2f") for key in ("published_mae", "published_rmse")]
-        label = "mean ± SD" if len(group.metrics) > 1 else summary["seeds"]
-        rows.append(
-            [
-                group.name,
-                label,
-                _spread(summary, "mae"),
-                _spread(summary, "rmse"),
-                number(summary["baseline_mae"]),
-                *published,
-            ]
-        )
-        if len(group.metrics) > 1:
-            for seed, metrics in group.metrics.items():
-                rows.append(
-                    [
-                        "",
-                        str(seed),
-                        number(metrics["test"]["mae"]),
-                        number(metrics["test"]["rmse"]),
-                        "",
-                        "",
-                        "",
-                    ]
-                )
+def _results_table(summaries: list[dict[str, Any]]) -> Table:
+    header = ["Settings", "Runs", "Test images", "Validation MAE", "MAE", "95% confidence", "MAE, own rule", "RMSE"]
+    header += ["Baseline MAE", "Published MAE", "Published RMSE"]
+    rows = [
+        [
+            row["name"],
+            str(row["runs"]),
+            f"{row['n']:,}",
+            number(row["val_mae"]),
+            _spread(row, "median_mae"),
+            span(None if row["median_mae_low"] is None else [row["median_mae_low"], row["median_mae_high"]]),
+            _spread(row, "mae"),
+            _spread(row, "rmse"),
+            number(row["baseline_mae"]),
+            *(number(row[key], ".2f") for key in ("published_mae", "published_rmse")),
+        ]
+        for row in summaries
+    ]
     width = len(header) if any(summary["published_mae"] for summary in summaries) else len(header) - 2
-    return Table("Test results", header[:width], [row[:width] for row in rows])
+    return Table("Test results", header[:width], [row[:width] for row in rows], note=_RESULTS_NOTE)
+
+
+def _differences_table(studies: list[Study]) -> Table:
+    rows = [
+        [
+            pair.first,
+            pair.second,
+            pair.verdict,
+            f"{pair.mae:+.3f}",
+            span(pair.interval, "+.3f"),
+            f"{pair.own_rules:+.3f}",
+        ]
+        for pair in evidence.paired_differences(studies)
+    ]
+    header = ["First", "Second", "Verdict", "Difference in MAE", "95% confidence", "By their own rules"]
+    return Table("Is the difference real?", header, rows, 3, _DIFFERENCES_NOTE)
+
+
+def _seeds_table(studies: list[Study]) -> Table:
+    rows = [
+        [study.name, str(seed), *(number(headline_metrics(predictions)[name]) for name in ("mae", "rmse"))]
+        for study in studies
+        for seed, predictions in study.predictions.items()
+        if len(study.seeds) > 1
+    ]
+    return Table("Each seed, by the head's own rule", ["Settings", "Seed", "MAE", "RMSE"], rows)
 
 
 def _means_table(title: str, summaries: list[dict[str, Any]], **columns: str) -> Table:
@@ -128,48 +176,52 @@ def _means_table(title: str, summaries: list[dict[str, Any]], **columns: str) ->
     return Table(title, ["Settings", *columns.values()], rows)
 
 
-def _remarks_table(groups: list[Group]) -> Table:
-    names_by_remark: dict[str, list[str]] = {}
-    for group in groups:
-        for metrics in group.metrics.values():
-            for remark in data_remarks(metrics["data"]) + metrics["test"]["warnings"]:
-                names = names_by_remark.setdefault(remark.partition("\n")[0], [])
-                if group.name not in names:
-                    names.append(group.name)
+def _remarks_table(studies: list[Study]) -> Table:
+    names_by_remark: dict[str, dict[str, None]] = {}
+    for study in studies:
+        remarks = [
+            f"Seed {seed} is missing the folds {missing}, so some images have no prediction."
+            for seed in study.seeds
+            if (missing := study.missing_folds(seed))
+        ]
+        for predictions in study.predictions.values():
+            if len(set(predictions.paths)) < len(predictions):
+                remarks.append("Its folds overlap, since different releases drew them. Run them again.")
+            if predictions.probabilities is None:
+                remarks.append("Its runs stored no probabilities, so it is decoded by its own rule throughout.")
+        for member in study.members:  # each fold has its own counts of images
+            remarks += data_remarks(member.metrics["data"])[study.has_folds :] + member.metrics["test"]["warnings"]
+        for remark in remarks:
+            names_by_remark.setdefault(remark.partition(":\n")[0], {})[study.name] = None
     rows = [
-        ["all" if len(names) == len(groups) else "; ".join(names), remark] for remark, names in names_by_remark.items()
+        ["all" if len(names) == len(studies) else "; ".join(names), text] for text, names in names_by_remark.items()
     ]
     return Table("Data and warnings", ["Settings", "Remark"], rows, 2)
 
 
-def _charts(groups: list[Group]) -> list[Chart]:
-    """Each dataset has its own units, so it gets its own charts. Curves are means over seeds."""
+def _charts(studies: list[Study]) -> list[Chart]:
+    """Each dataset has its own units, so it gets its own charts."""
     charts = []
-    for dataset in dict.fromkeys(group.settings["dataset.name"] for group in groups):
-        members = {
-            group.name.removeprefix(f"{dataset}, "): group
-            for group in groups
-            if group.settings["dataset.name"] == dataset
-        }
-        scores = {name: _cumulative_score(group) for name, group in members.items()}
+    for dataset in dict.fromkeys(study.settings["dataset.name"] for study in studies):
+        alike = [study for study in studies if study.settings["dataset.name"] == dataset]
+        members = dict(zip(short_names(alike), alike, strict=True))
+        scores = {name: _cumulative_score(study) for name, study in members.items()}
         charts.append(line_chart(f"{dataset}: cumulative score", "error allowed", "share of test images", scores))
-        for key, title in (("val_mae", "validation MAE"), ("train_loss", "training loss")):
-            curves = {name: _learning_curve(group, key) for name, group in members.items()}
+        for key, title in (("val_mae", "validation MAE, own rule"), ("train_loss", "training loss")):
+            curves = {name: _learning_curve(study, key) for name, study in members.items()}
             charts.append(line_chart(f"{dataset}: {title}", "epoch", title, curves))
     return charts
 
 
-def _cumulative_score(group: Group) -> Series:
-    curves = [metrics["test"]["cumulative_score"] for metrics in group.metrics.values()]
+def _cumulative_score(study: Study) -> Series:
+    curves = list(map(cumulative_score, study.medians.values()))
     return curves[0]["tolerance"], np.mean([curve["share"] for curve in curves], axis=0).tolist()
 
 
-def _learning_curve(group: Group, key: str) -> Series:
-    epochs = zip(*(metrics["training"]["history"] for metrics in group.metrics.values()), strict=False)
+def _learning_curve(study: Study, key: str) -> Series:
+    epochs = zip(*(member.metrics["training"]["history"] for member in study.members), strict=False)
     scored = [records for records in epochs if all(record[key] is not None for record in records)]
-    return [records[0]["epoch"] for records in scored], [
-        np.mean([record[key] for record in records]) for records in scored
-    ]
+    return [records[0]["epoch"] for records in scored], [np.mean([one[key] for one in records]) for records in scored]
 
 
 def _markdown(table: Table) -> str:
@@ -177,4 +229,5 @@ def _markdown(table: Table) -> str:
         return "| " + " | ".join(re.sub(r"([\\|<>\[\]`*&])", r"\\\1", " ".join(cell.split())) for cell in cells) + " |"
 
     rule = "|" + "---|" * table.text_columns + "--:|" * (len(table.header) - table.text_columns)
-    return "\n".join([f"## {table.title}", "", line(table.header), rule, *map(line, table.rows), ""])
+    note = [table.note, ""] if table.note else []
+    return "\n".join([f"## {table.title}", "", line(table.header), rule, *map(line, table.rows), "", *note])

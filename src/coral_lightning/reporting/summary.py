@@ -3,46 +3,72 @@
 from typing import Any
 
 from coral_lightning.errors import listing
+from coral_lightning.ordinal.scoring import NO_BETTER
 
 _LEAKS = {
-    "identical": "are identical to a training",
-    "same_group": "share a person or group with a training",
-    "identical_val": "are identical to a validation",
-    "same_group_val": "share a person or group with a validation",
+    "identical": "are identical to",
+    "copy": "are re-saved or resized copies of",
+    "same_group": "share a person or group with",
 }
+_MANY_UNFAMILIAR = 0.1
 
 
 def number(value: float | None, style: str = ".3f") -> str:
     return "-" if value is None else format(value, style)
 
 
-def headline(test: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """Rows of name, model and baseline."""
+def span(interval: list[float] | None, style: str = ".3f") -> str:
+    return "" if interval is None else f"{interval[0]:{style}} to {interval[1]:{style}}"
+
+
+def headline(test: dict[str, Any]) -> list[tuple[str, str, str, str]]:
+    """Rows of name, model, 95% confidence interval and baseline."""
+
+    def row(name: str, key: str, style: str = ".3f") -> tuple[str, str, str, str]:
+        baseline = number(test[f"baseline_{key}"], style) if f"baseline_{key}" in test else ""
+        return name, number(test[key], style), span(test["ci"].get(key), style), baseline
+
     rows = [
-        ("MAE", number(test["mae"]), number(test["baseline_mae"])),
-        ("RMSE", number(test["rmse"]), number(test["baseline_rmse"])),
-        ("Accuracy", number(test["accuracy"], ".1%"), number(test["baseline_accuracy"], ".1%")),
-        ("Quadratic kappa", number(test["kappa"]), ""),
-        ("MAE, mean over ranks", number(test["macro_mae"]), ""),
-        ("Inconsistencies per image", number(test["inconsistencies"], ".3g"), ""),
+        row("MAE", "mae"),
+        row("RMSE", "rmse"),
+        row("Accuracy", "accuracy", ".1%"),
+        row("Quadratic kappa", "kappa"),
+        row("MAE, mean over ranks", "macro_mae"),
+        row("Inconsistencies per image", "inconsistencies", ".3g"),
     ]
     if test["cost"] != "absolute":
-        rows.append((f"Mean cost ({test['cost']})", number(test["mean_cost"]), ""))
-        rows.append(("  with least-cost decoding", number(test["least_cost_decoding"]["mean_cost"]), ""))
+        rows.append(row(f"Mean cost ({test['cost']})", "mean_cost"))
+        rows.append(("  with least-cost decoding", number(test["least_cost_decoding"]["mean_cost"]), "", ""))
     if test["coverage"] is not None:
-        rows.append((f"{100 * test['level']:g}% interval: coverage", number(test["coverage"], ".1%"), ""))
-        rows.append((f"{100 * test['level']:g}% interval: mean width", number(test["mean_width"]), ""))
+        rows.append(row(f"{100 * test['level']:g}% interval: coverage", "coverage", ".1%"))
+        rows.append(row(f"{100 * test['level']:g}% interval: mean width", "mean_width"))
+    if test["unfamiliar"] is not None:
+        rows.append(row("Flagged as unfamiliar", "unfamiliar", ".1%"))
     return rows
+
+
+def baseline_remark(test: dict[str, Any]) -> str:
+    mae, rmse, accuracy = (test["baseline_predictions"][name] for name in ("mae", "rmse", "accuracy"))
+    if mae == rmse == accuracy:
+        return f"The baseline always predicts {mae}."
+    return f"The baseline always predicts {mae} for MAE, {rmse} for RMSE and {accuracy} for accuracy."
 
 
 def data_remarks(data: dict[str, Any]) -> list[str]:
     images = data["images"]
-    remarks = ["Images: " + ", ".join(f"{count:,} {side}" for side, count in images.items())]
-    for side, leaks in data["leaks"].items():
+    remarks = ["Images: " + ", ".join(f"{count:,} {split}" for split, count in images.items())]
+    for split, leaks in data["leaks"].items():
         for kind, count in leaks.items():
             if count:
-                share = f"{count:,} of {images[side]:,} {side} images ({count / images[side]:.1%})"
-                remarks.append(f"Leak: {share} {_LEAKS[kind]} image.")
+                share = f"{count:,} of {images[split]:,} {split} images ({count / images[split]:.1%})"
+                earlier = "validation" if kind.endswith("_val") else "training"
+                remarks.append(f"Leak: {share} {_LEAKS[kind.removesuffix('_val')]} a {earlier} image.")
+    if conflicts := data.get("conflicts"):
+        lines = [", ".join(f"{path}: {label}" for path, label in list(labels.items())[:4]) for labels in conflicts]
+        remarks.append(
+            f"{sum(map(len, conflicts)):,} images are identical to one with a different label (all are in "
+            f"metrics.json):\n{listing(lines, most=3)}"
+        )
     if skipped := [f"{path}: {reason}" for path, reason in data["skipped"].items()]:
         remarks.append(f"Left out {len(skipped):,} bad images (all are in metrics.json):\n{listing(skipped, most=10)}")
     return remarks + data["notes"]
@@ -55,20 +81,48 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
         "outside_range": "have labels outside the model's range, and count at their true error",
     }
     found = [f"{test[key]:,} of {test['n']:,} images {wording}." for key, wording in counted.items() if test.get(key)]
+    if (share := test["unfamiliar"] or 0) > _MANY_UNFAMILIAR:
+        found.append(
+            f"{share:.0%} of the images are unlike the training images, so their intervals span the whole scale."
+        )
     return test["warnings"] + found
+
+
+def likely_cause(test: dict[str, Any], training: dict[str, Any], is_pretrained: bool) -> list[str]:
+    """Why a model has not beaten the baseline, judged from its loss."""
+    if not any(NO_BETTER in warning for warning in test["warnings"]):
+        return []
+    losses, lr = [record["train_loss"] for record in training["history"]], training["lr"]
+    fall = 1 - losses[-1] / losses[0] if losses[0] else 0
+    if fall < -0.05:
+        cause = f"the loss rose, so the rate is too high. Try optimizer.lr={lr / 5:.1g}"
+    elif test["mae"] < 0.75 * test["baseline_mae"]:
+        cause = f"{test['n']} test images are too few to tell. Add images, or cross-validate with dataset.fold"
+    elif fall > 0.5:
+        cause = "it fits the training images but no others. Check the labels, add images, or raise image_size"
+    elif training["steps"] < (50 if is_pretrained else 300):
+        cause = f"{training['steps']} steps were too few at the rate {lr:.1g}. Raise trainer.max_epochs or optimizer.lr"
+    else:
+        cause = (
+            f"the loss hardly fell, so the rate is too low or the images do not show the label. "
+            f"Try optimizer.lr={lr * 10:.1g}, then a larger image_size, and check the labels"
+        )
+    return [f"Likely cause: {cause}."]
 
 
 def terminal_summary(metrics: dict[str, Any]) -> str:
     test = metrics["test"]
-    rows = [(f"Test, {test['n']:,} images", "model", "baseline"), *headline(test)]
-    lines = ["", *(f"{name:<28}{ours:>9}{baseline:>10}".rstrip() for name, ours, baseline in rows)]
-    lines.append(f"The baseline always predicts {test['baseline_prediction']}.")
+    rows = [(f"Test, {test['n']:,} images", "model", "95% confidence", "baseline"), *headline(test)]
+    lines = ["", *(f"{name:<28}{ours:>8}{interval:>19}{other:>10}".rstrip() for name, ours, interval, other in rows)]
+    lines.append(baseline_remark(test))
     for name, parts in test["by"].items():
         shown = [f"{value} {scores['mae']:.2f} (n={scores['n']:,})" for value, scores in parts.items()]
         lines.append(f"MAE by {name}: {', '.join(shown[:12])}{', ...' if len(shown) > 12 else ''}")
     if training := metrics.get("training"):
         refitted = ", with its biases refitted" if training["refitted"] else ""
         lines.append(f"Epoch {training['best_epoch']} of {len(training['history'])} was kept{refitted}.")
-    lines += data_remarks(metrics["data"])[1:]
+        if "repeat" in training:
+            lines.append(f"To repeat this run on any machine, replace time_budget by:\n  {training['repeat']}")
+    lines += [remark.partition(":\n")[0] if training else remark for remark in data_remarks(metrics["data"])[1:]]
     lines += [f"WARNING: {warning}" for warning in warnings_of(test)]
     return "\n".join(lines)

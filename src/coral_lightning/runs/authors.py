@@ -3,16 +3,18 @@
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from coral_lightning.data.prepare import preprocessing_for
+from coral_lightning.data.provenance import Provenance
 from coral_lightning.data.sources.face_sets import FACE_SETS
 from coral_lightning.errors import UserError
-from coral_lightning.models.network import Architecture, OrdinalNetwork
-from coral_lightning.ordinal.costs import named_cost
+from coral_lightning.models.architecture import Architecture
+from coral_lightning.models.network import OrdinalNetwork
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.runs.checkpoint import Model, ModelCard, read_tensors
+from coral_lightning.runs.checkpoint import read_tensors
+from coral_lightning.runs.model import Model
+from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import DatasetSettings
 
 _IMAGE_SIZE = 120
@@ -42,14 +44,5 @@ def from_authors(file: Path, dataset: DatasetSettings) -> Model:
         network.backbone.load_state_dict(content)
     except RuntimeError as error:
         raise UserError(f"{file} is not the authors' ResNet-34: {str(error)[:300]}") from error
-    card = ModelCard(
-        architecture=architecture,
-        scale=scale,
-        preprocessing=preprocessing_for(dataset, _IMAGE_SIZE),
-        cost_name="absolute",
-        cost=torch.tensor(named_cost("absolute", scale)),
-        decoding="head",
-        dataset=asdict(dataset),
-        framing=dataset.framing,
-    )
-    return Model(card, network.eval())
+    spec = ModelSpec(architecture, scale, preprocessing_for(dataset, _IMAGE_SIZE), framing=dataset.framing)
+    return Model(spec, network.eval(), Provenance(asdict(dataset)))

@@ -12,14 +12,19 @@ import yaml
 from filelock import FileLock, Timeout
 
 from coral_lightning.errors import UserError
-from coral_lightning.files import remove_partials, write_csv, write_text
+from coral_lightning.files import as_written, remove_partials, write_frame_as_csv, write_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from coral_lightning.ordinal.predictions import Predictions
+
 BEST, LAST = "best.ckpt", "last.ckpt"
 CONFIG, SPLITS, ERROR = "config.yaml", "splits.csv", "error.txt"
 PREDICTIONS, REPORT, METRICS = "predictions.csv", "report.html", "metrics.json"
+TABLE = "data.jsonl"  # the rows of a DataFrame
+RESULT_FILES = (PREDICTIONS, REPORT, METRICS)
+RUN_FILES = (CONFIG, TABLE, ERROR, SPLITS, BEST, LAST, *RESULT_FILES)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class RunDirectory:
     @property
     def is_taken(self) -> bool:
         """A run that was refused before it trained holds nothing, so its directory may be used again."""
-        has_results = any((self.path / name).exists() for name in (SPLITS, BEST, LAST, PREDICTIONS, METRICS))
+        has_results = any((self.path / name).exists() for name in (SPLITS, BEST, LAST, *RESULT_FILES))
         return has_results or ((self.path / CONFIG).exists() and not (self.path / ERROR).exists())
 
     @contextmanager
@@ -59,8 +64,11 @@ class RunDirectory:
             lock.release()
 
     def start(self, config: dict[str, Any]) -> None:
-        write_text(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        self.write_config(config)
         (self.path / ERROR).unlink(missing_ok=True)
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_text(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def read_config(self) -> dict[str, Any]:
         try:
@@ -71,16 +79,34 @@ class RunDirectory:
             raise UserError(f"{self.path} is not a run directory: it has no {CONFIG} written by train.")
         return config
 
+    def clear(self) -> None:
+        """The metrics go first, so that what a kill leaves does not pass for a finished run."""
+        for name in reversed(RUN_FILES):
+            (self.path / name).unlink(missing_ok=True)
+
     def write_splits(self, table: "pd.DataFrame") -> None:
-        self._write_table(SPLITS, table[["path", "label", "split", "group"]])
+        write_frame_as_csv(self.path / SPLITS, table[["path", "label", "split", "group"]])
 
     def read_splits(self) -> list[dict[str, str]]:
         with (self.path / SPLITS).open(encoding="utf-8", newline="") as stream:
             return list(csv.DictReader(stream))
 
+    def read_predictions(self) -> "Predictions":
+        import pandas as pd
+
+        from coral_lightning.ordinal.predictions import Predictions
+        from coral_lightning.ordinal.scale import Scale
+
+        scale = Scale(tuple(self.read_metrics()["test"]["ranks"]))
+        frame = pd.read_csv(self.path / PREDICTIONS, dtype=str, keep_default_na=False)
+        labels = {as_written(rank, "label"): str(rank) for rank in scale.ranks}
+        frame = frame.replace(dict.fromkeys(["label", "prediction", "lower", "upper"], labels))
+        groups = {row["path"]: row["group"] for row in self.read_splits()}
+        return Predictions.from_frame(frame, scale, frame["path"].map(groups).fillna("").to_numpy(object))
+
     def write_results(self, predictions: "pd.DataFrame", page: str, metrics: dict[str, Any]) -> None:
         """The metrics go last, because they mark the run as finished."""
-        self._write_table(PREDICTIONS, predictions)
+        write_frame_as_csv(self.path / PREDICTIONS, predictions)
         write_text(self.path / REPORT, page)
         write_text(self.path / METRICS, json.dumps(metrics, indent=2, allow_nan=False) + "\n")
 
@@ -98,13 +124,6 @@ class RunDirectory:
     def read_error(self) -> str | None:
         file = self.path / ERROR
         return file.read_text(encoding="utf-8").strip() if file.exists() else None
-
-    def _write_table(self, name: str, table: "pd.DataFrame") -> None:
-        write_csv(
-            self.path / name,
-            list(table.columns),
-            zip(*(table[column].tolist() for column in table), strict=True),
-        )
 
 
 def find_runs(folder: Path) -> list[RunDirectory]:

@@ -1,76 +1,146 @@
 """CUDA graphs and compilation for the training step, kept only if they agree with the plain network."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from coral_lightning.errors import require_choice
+from coral_lightning.errors import UserError, require_choice
 from coral_lightning.progress import say
+from coral_lightning.training.module import OrdinalModule, TrainingLoss
 
-Forward = Callable[[Tensor], Tensor]
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 # Compiling takes about half a minute and saves roughly 8 microseconds an image over a CUDA graph.
 _IMAGES_TO_REPAY_COMPILING = 4_000_000
+_CALLS_TO_RECORD = 3  # a compiled function warms up, then records its graph, and only then replays it
+_LEAST_COSINE, _GREATEST_RATIO = 0.5, 2.0  # rounding in bf16 alone can bring the cosine down to 0.77
 
-
-CAPTURES: dict[str, Callable[[nn.Module, Tensor], Any]] = {
-    "graph": lambda module, sample: torch.cuda.make_graphed_callables(module, (sample.clone(),)),
+CAPTURES: dict[str, Callable[[nn.Module, tuple[Tensor, Tensor]], Any]] = {
+    "graph": lambda module, sample: torch.cuda.make_graphed_callables(module, tuple(part.clone() for part in sample)),
     "compile": lambda module, sample: torch.compile(
-        module, mode="reduce-overhead" if sample.is_cuda else None, dynamic=False
+        module, mode="reduce-overhead" if sample[0].is_cuda else None, dynamic=False
     ),
 }
 
 
-def choose_acceleration(requested: str, device_type: str, images: int, accumulates: bool) -> str:
+class Accelerate(Callback):
+    """Captures in `setup`, since that must happen before DDP wraps the module."""
+
+    def __init__(self, requested: str, images: int, batch_size: int, dtype: torch.dtype | None) -> None:
+        self.requested, self.images, self.batch_size, self.dtype = requested, images, batch_size, dtype
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        device, module = trainer.strategy.root_device, cast(OrdinalModule, pl_module)
+        methods = choose_methods(self.requested, device.type, self.images, trainer.accumulate_grad_batches > 1)
+        spec = module.model.spec
+        for method in methods:
+            size, count = spec.preprocessing.size, self.batch_size // trainer.world_size
+            sample = 255 * torch.rand(count, size, size, 3), torch.randint(len(spec.scale), (count,))
+            try:
+                loss = module.to(device).training_loss()
+                module.fast_loss = accelerate(loss, method, (sample[0].to(device), sample[1].to(device)), self.dtype)
+                return
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # capture fails in as many ways as there are backbones
+                cause = str(error).strip().partition("\n")[0][:200]
+                if self.requested != "auto":
+                    raise UserError(
+                        f"acceleration={method} does not work here: {cause}. Use acceleration=auto."
+                    ) from error
+                say(f"Training without acceleration={method}: {cause}")
+
+
+def choose_methods(requested: str, device_type: str, images: int, accumulates: bool) -> list[str]:
+    """To be tried in order."""
     require_choice("acceleration", requested, ["auto", "none", *CAPTURES])
-    if accumulates and device_type == "cuda":
-        return "none"  # a replayed graph would overwrite the gradients gathered so far
-    if requested != "auto":
-        return requested
-    if device_type != "cuda":
-        return "none"
-    return "compile" if images >= _IMAGES_TO_REPAY_COMPILING else "graph"
+    is_impossible = accumulates and device_type == "cuda"  # a replayed graph would overwrite the gradients so far
+    if requested in CAPTURES:
+        if is_impossible:
+            raise UserError(f"acceleration={requested} cannot accumulate gradients. Use acceleration=auto.")
+        return [requested]
+    if requested == "none" or device_type != "cuda" or is_impossible:
+        return []
+    return ["compile", "graph"] if images >= _IMAGES_TO_REPAY_COMPILING else ["graph"]
 
 
-def accelerate(network: nn.Module, method: str, sample: Tensor, dtype: torch.dtype | None) -> Forward:
-    """A training forward pass that is fast for batches shaped like `sample`. Leaves the network as it was."""
-    if method == "none":
-        return network
+class _Mixed(nn.Module):
+    """Autocast inside the forward pass only: a backward pass captured under it would round the head's gradients."""
 
-    def mixed() -> torch.autocast:
-        # The same state at capture and at replay, and no cache of cast weights, which would go stale.
-        return torch.autocast(sample.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+    def __init__(self, loss: TrainingLoss, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.loss, self.dtype = loss, dtype
 
-    def gradient(module: nn.Module) -> Tensor:
+    def forward(self, pixels: Tensor, ranks: Tensor) -> Tensor:
+        # No cache of cast weights, which would go stale.
+        with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False):
+            return self.loss(pixels, ranks)
+
+
+def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, Tensor], dtype: torch.dtype | None) -> Loss:
+    """A loss that is fast for batches shaped like `sample`. Leaves the network as it was, and raises if it fails."""
+    device = sample[0].device
+
+    def gradients(module: nn.Module) -> dict[str, Tensor]:
         torch.manual_seed(0)
         module.zero_grad()
-        with mixed():
-            logits = module(sample)
-        logits.sum().backward()
-        return torch.cat([weight.grad.flatten() for weight in module.parameters() if weight.grad is not None])
+        module(*sample).backward()
+        weights = getattr(module, "_orig_mod", module).named_parameters()
+        return {name: weight.grad.clone() for name, weight in weights if weight.grad is not None}
 
-    state = copy.deepcopy(network.state_dict())
+    state, stream = copy.deepcopy(loss.state_dict()), torch.cuda.current_stream() if sample[0].is_cuda else None
     try:
         # The reference runs on a copy, so that the capture is the first to touch the real gradients.
-        expected = gradient(copy.deepcopy(network))
-        with mixed():
-            fast = CAPTURES[method](nn.Sequential(network), sample)  # a wrapper, as capturing patches its module
-        if not torch.cosine_similarity(expected, gradient(fast), dim=0) > 0.9:
-            raise RuntimeError("its gradients differ from the plain network's")
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # capture fails in as many ways as there are backbones
-        say(f"Training without acceleration={method}: {str(error).strip().partition(chr(10))[0]}")
-        return network
+        reference = _Mixed(copy.deepcopy(loss), dtype)
+        expected = gradients(reference)
+        with _refusing_synchronisation(device), torch.no_grad():
+            reference(*sample)  # a capture that fails can leave the GPU unusable, so find out beforehand
+        fast = CAPTURES[method](_Mixed(loss, dtype), sample)
+        for _ in range(_CALLS_TO_RECORD):
+            actual = gradients(fast)
+        _require_agreement(expected, actual)
     finally:
-        network.load_state_dict(state)
-        network.zero_grad()
+        if stream:
+            torch.cuda.set_stream(stream)
+        loss.load_state_dict(state)
+        loss.zero_grad()
 
-    def forward(pixels: Tensor) -> Tensor:
-        with mixed():
-            return fast(pixels.float()) if pixels.shape == sample.shape else network(pixels)
+    def forward(pixels: Tensor, ranks: Tensor) -> Tensor:
+        if pixels.shape != sample[0].shape:
+            return loss(pixels, ranks)
+        with torch.autocast(device.type, enabled=False):  # as at the capture
+            return fast(pixels.float(), ranks)
 
     return forward
+
+
+@contextmanager
+def _refusing_synchronisation(device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def _require_agreement(expected: dict[str, Tensor], actual: dict[str, Tensor]) -> None:
+    """The head's gradient dwarfs the backbone's, so each is judged apart, and so is the size of each large tensor's."""
+    for part in ("backbone", "head"):
+        names = [name for name in expected if name.startswith(f"loss.network.{part}.")]
+        if not names:
+            continue
+        wanted, found = (
+            [each.get(name, 0 * expected[name]).flatten() for name in names] for each in (expected, actual)
+        )
+        wanted_norms, found_norms = (torch.stack(torch._foreach_norm(each)) for each in (wanted, found))
+        ratios = (found_norms / wanted_norms)[wanted_norms > 0.02 * wanted_norms.max()]
+        cosine = torch.cosine_similarity(torch.cat(wanted), torch.cat(found), dim=0)
+        if not (cosine > _LEAST_COSINE and (ratios.log().abs() < torch.tensor(_GREATEST_RATIO).log()).all()):
+            raise RuntimeError(f"the {part}'s gradients differ from the plain network's")

@@ -1,86 +1,248 @@
-"""One training run, from settings to a finished run directory."""
+"""One training run, from settings to a finished run directory: fit, then calibrate, then score."""
 
+import math
+import signal
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
+from pytorch_lightning import Callback, Trainer
 
-from coral_lightning.data.augment import check_augment
-from coral_lightning.data.datamodule import OrdinalDataModule
-from coral_lightning.data.prepare import PreparedData, prepare
-from coral_lightning.errors import UserError
-from coral_lightning.inference.evaluation import score_cached, score_validation
+from coral_lightning.data.prepare import PreparedData, changed_data
+from coral_lightning.errors import UserError, paste
+from coral_lightning.inference.calibrate import MOST_TRAINING_IMAGES, calibrate
+from coral_lightning.inference.evaluation import predict_cached, score_predictions, score_validation
 from coral_lightning.inference.predictor import Predictor
+from coral_lightning.inference.torch_backend import TorchBackend
+from coral_lightning.models.devices import explaining_memory
+from coral_lightning.ordinal.calibration import DEFAULT_LEVEL
+from coral_lightning.ordinal.costs import rows_not_v_shaped
+from coral_lightning.plugins import import_plugins
 from coral_lightning.progress import say
+from coral_lightning.reporting.gallery import describe_model, worst_errors
 from coral_lightning.reporting.results import publish
-from coral_lightning.reporting.summary import data_remarks
-from coral_lightning.runs.checkpoint import card_of, load_model, read_checkpoint
-from coral_lightning.runs.directory import RunDirectory
-from coral_lightning.settings import AugmentSettings, TrainSettings
+from coral_lightning.reporting.summary import data_remarks, likely_cause
+from coral_lightning.runs.checkpoint import pack, provenance_of, read_checkpoint, unpack, write_checkpoint
+from coral_lightning.runs.directory import SPLITS, RunDirectory
+from coral_lightning.runs.model import Model
+from coral_lightning.runs.spec import ModelSpec
+from coral_lightning.settings import TrainSettings
+from coral_lightning.training.acceleration import Accelerate
+from coral_lightning.training.budget import fastest_of, fit_to_budget, has_given_length
+from coral_lightning.training.callbacks import History, KeepBest, SaveRun, StopWithSchedule
+from coral_lightning.training.datamodule import OrdinalDataModule
+from coral_lightning.training.mirrors import TryMirrors
 from coral_lightning.training.module import OrdinalModule
-from coral_lightning.training.new_model import new_model
-from coral_lightning.training.optimization import check_optimizer
-from coral_lightning.training.plan import make_plan
-from coral_lightning.training.refit import refit_biases
-from coral_lightning.training.trainer import choose_hardware, create_trainer
+from coral_lightning.training.optimization import learning_rates
+from coral_lightning.training.pace import Deadline, Pace, Progress
+from coral_lightning.training.plan import Schedule, make_schedule
+from coral_lightning.training.recipes import complete
+from coral_lightning.training.trainer import (
+    Hardware,
+    choose_hardware,
+    configured_callbacks,
+    create_trainer,
+    tidy_libraries,
+)
+
+_BUDGET_AIM = 0.97
+_CLOSING_SECONDS = 2.0  # the refit, the statistics, the report and the exit
 
 
-def run_job(settings: TrainSettings, run: RunDirectory) -> None:
-    """Every rank runs this. It continues from last.ckpt if there is one."""
-    started = time.perf_counter()
-    check_optimizer(settings.optimizer)
-    check_augment(settings.dataset.augment)
-    hardware = choose_hardware(settings.trainer)
-    data = prepare(settings.dataset, settings.image_size)
-    _refuse_changed_data(run, data)
-    plan = make_plan(settings, len(data.side("train")), hardware.world_size)
-    validation = data.side("val")
-    trainer = create_trainer(settings, hardware, plan, run, validates=len(validation) > 0)
-    is_resumed = run.last.exists()
-    model = new_model(settings, data, is_resumed)
-    module = OrdinalModule(
-        model, settings, plan, *(torch.tensor(validation[name].to_numpy()) for name in ("rank", "digest"))
-    )
-    augmentation = settings.dataset.augment if settings.augment else AugmentSettings()
-    datamodule = OrdinalDataModule(data, plan.batch_size, augmentation, settings.seed, settings.fill_last_batch)
-
-    summary = data.summary()
-    if trainer.is_global_zero:
-        run.write_splits(data.table.assign(label=data.scale.labels(data.table["rank"].to_numpy())))
-        say("\n".join([f"Scale: {data.scale}", *data_remarks(summary)]))
-        say(f"Training {settings.backbone.name} + {settings.head.name} on {hardware}, batch {plan.batch_size}")
-    trainer.fit(module, datamodule, ckpt_path=run.last if is_resumed else None, weights_only=True)
-    device, is_first_rank = trainer.strategy.root_device, trainer.is_global_zero
-    if torch.distributed.is_initialized():
-        trainer.strategy.barrier()
-        torch.distributed.destroy_process_group()
-    if not is_first_rank:
-        return
-
-    if settings.head.refit:
-        refit_biases(run.best, data, module.class_weights.cpu(), device)
-    # One process scores the saved file just as predict would, so each test image counts exactly once.
-    predictor = Predictor([load_model(run.best)], device=str(device))
-    predictions, test = score_cached(predictor, data.side("test"), data.scale, {data.preprocessing: data.pixels})
-    training = asdict(plan) | {
-        "best_epoch": predictor.models[0].card.history[-1]["epoch"],
-        "refitted": bool(predictor.models[0].card.refitted),
-        "hardware": str(hardware),
-        "seconds": time.perf_counter() - started,
-        "history": module.card.history,
-    }
-    metrics = {"test": test, "val": score_validation(predictor), "data": summary, "training": training}
-    publish(run, predictor, predictions, metrics, settings.command, data.root if settings.embed_images else None)
+def run_job(settings: TrainSettings, run: RunDirectory, started: float, callbacks: Sequence[Callback] = ()) -> None:
+    """Every process of a run calls this. It continues from last.ckpt if there is one. `started` is by `time.time`."""
+    with tidy_libraries(), explaining_memory("Start again with a lower batch_size or image_size."):
+        import_plugins(settings.plugins)
+        _Job(settings, run, started).run_with([*configured_callbacks(settings.callbacks), *callbacks])
 
 
-def _refuse_changed_data(run: RunDirectory, data: PreparedData) -> None:
-    saved = next((file for file in (run.last, run.best) if file.exists()), None)
-    if saved is None:
-        return
-    before = card_of(read_checkpoint(saved)).fingerprints
-    for aspect, fingerprint in data.fingerprints.items():
-        if before[aspect] != fingerprint:
-            raise UserError(
-                f"The data under {data.root} has changed since this run started: the {aspect}. "
-                "Restore it to resume, or start a new run."
+class _Job:
+    def __init__(self, settings: TrainSettings, run: RunDirectory, started: float) -> None:
+        self.run, self.started = run, started
+        self.hardware: Hardware = choose_hardware(settings.trainer)
+        last, best = (read_checkpoint(file) if file.exists() else None for file in (run.last, run.best))
+        self.is_resumed, self.is_trained = last is not None, bool(last and last.get("finished"))
+        self.is_paced = settings.time_budget is not None and not has_given_length(settings)
+        self.datamodule = self._open_data(settings, last, last or best)
+        self.settings, self.data = self.datamodule.settings, self.datamodule.data
+        self.module = OrdinalModule(unpack(last, run.last) if last else self.datamodule, settings=self.settings)
+        self.batch_size = self.datamodule.batch_size(self.hardware.world_size)
+        batches = math.ceil(len(self.data.split("train")) / self.batch_size)
+        self.schedule: Schedule = make_schedule(self.settings, batches)
+        self.module.schedule = self.schedule
+        # A kill may have left best.ckpt ahead of last.ckpt.
+        self.history, self.best = History(last["history"] if last else []), KeepBest(best)
+
+    def run_with(self, callbacks: list[Callback]) -> None:
+        trainer, summary = self._create_trainer(callbacks), self._summary()
+        if trainer.is_global_zero:
+            self.run.write_config(asdict(self.settings))
+            if not (self.run.path / SPLITS).exists():
+                self.run.write_splits(_splits_table(self.data, self.settings))
+            model = f"{self.settings.backbone.name} + {self.settings.head.name} at {self.settings.image_size} px"
+            say("\n".join([f"Scale: {self.data.scale}", *data_remarks(summary)]))
+            say(f"Training {model} on {self.hardware}, batch {self.batch_size}")
+        if not self.is_trained:
+            self._fit(trainer)
+        if torch.distributed.is_initialized() and trainer.world_size > 1:
+            trainer.strategy.barrier()
+            torch.distributed.destroy_process_group()
+        if trainer.is_global_zero:  # one process scores, so each test image counts exactly once
+            device = str(trainer.strategy.root_device)
+            self._score(self._calibrated_best(device), device, summary, trainer)
+
+    def _open_data(self, settings: TrainSettings, last: Any, saved: Any) -> OrdinalDataModule:
+        choose: Any = complete
+        if settings.time_budget is not None:
+            if not settings.time_budget > 0:
+                raise UserError(f"time_budget={settings.time_budget} must be a number of seconds.")
+            if not (self.run.path / SPLITS).exists():
+                choose = partial(fit_to_budget, hardware=self.hardware, deadline=self.started + settings.time_budget)
+        has_splits = (self.run.path / SPLITS).exists()
+        datamodule = OrdinalDataModule(
+            settings=settings,
+            choose=choose,
+            spec=ModelSpec.from_dict(last["spec"]) if last else None,
+            splits={row["path"]: row["split"] for row in self.run.read_splits()} if has_splits else None,
+        )
+        for aspect, before in provenance_of(saved).fingerprints.items() if saved else ():
+            if datamodule.data.fingerprints[aspect] != before:
+                raise changed_data(datamodule.data.root, aspect)
+        return datamodule
+
+    def _summary(self) -> dict[str, Any]:
+        summary, spec, ancestor = self.data.summary(), self.module.model.spec, self.datamodule.ancestor
+        if rows := spec.scale.labels(rows_not_v_shaped(spec.cost_matrix())):
+            summary["notes"].append(
+                f"The cost matrix is not V-shaped in the rows {rows}: a farther miss costs less there."
             )
+        if ancestor:
+            keeps_head = (ancestor.spec.scale, ancestor.spec.architecture) == (spec.scale, spec.architecture)
+            promise = "No image or group that it learned from is tested on."
+            if not len(ancestor.provenance.training_images):
+                promise = "It does not record its images, so the test images may include some."
+            summary["notes"].append(f"Started from init, with {'its' if keeps_head else 'a new'} head. {promise}")
+        return summary
+
+    def _create_trainer(self, users_callbacks: list[Callback]) -> Trainer:
+        settings, schedule, data = self.settings, self.schedule, self.data
+        train, val, test = (len(data.split(name)) for name in ("train", "val", "test"))
+        closing_images = test + (val + min(train, MOST_TRAINING_IMAGES) if val else 0)
+        deadline = self._deadline(closing_images) if self.is_paced else None
+        images = schedule.steps * self.batch_size // self.hardware.world_size
+        callbacks = [
+            Accelerate(settings.acceleration, images, self.batch_size, self.hardware.autocast_type),
+            Pace(schedule, val / self.batch_size, closing_images / self.batch_size, deadline),
+            StopWithSchedule(schedule),
+            self.history,
+            Progress(schedule, self.history, settings.trainer["enable_progress_bar"]),
+            *[TryMirrors(self.datamodule, schedule)] * self.datamodule.augmentation.try_flips,
+            *users_callbacks,
+            self.best,
+            SaveRun(self.run, self.best, settings.seconds_between_saves),
+        ]
+        trainer = create_trainer(settings, self.hardware, schedule, self.batch_size, self.run, callbacks, val > 0)
+        if deadline:
+            trainer.fit_loop.max_epochs = -1  # the schedule, whose length is still open, ends the run
+        return trainer
+
+    def _deadline(self, closing_images: int) -> Deadline:
+        def store_length() -> None:
+            self.settings.trainer["max_steps"] = self.schedule.steps
+            self.settings.optimizer.warmup = round(self.schedule.warmup_steps / self.schedule.steps, 9)
+            self.run.write_config(asdict(self.settings))
+
+        backend = TorchBackend([self.module.model], self.hardware.accelerator)
+        crops = self.data.preprocessing.centre(self.data.pixels[self.data.table["slot"][: backend.batch_size]])
+        per_image = fastest_of(lambda: backend.encode(0, crops), trials=1) / len(crops)
+        self.module.network.train()
+        assert self.settings.time_budget
+        end = self.started + _BUDGET_AIM * self.settings.time_budget
+        return Deadline(end - _CLOSING_SECONDS - per_image * closing_images, store_length)
+
+    def _fit(self, trainer: Trainer) -> None:
+        on_interrupt = signal.getsignal(signal.SIGINT)
+        try:
+            last = self.run.last if self.is_resumed else None
+            trainer.fit(self.module, self.datamodule, ckpt_path=last, weights_only=True)
+        except SystemExit as stop:
+            if not isinstance(stop.__context__, KeyboardInterrupt):
+                raise
+            signal.signal(signal.SIGINT, on_interrupt)  # Lightning takes Ctrl-C for the end of the process
+            raise KeyboardInterrupt from None
+
+    def _calibrated_best(self, device: str) -> Model:
+        assert self.best.content
+        model = unpack(self.best.content, self.run.best)
+        model.network.cpu()
+        if model.refitted is None:
+            backend, data = TorchBackend([model], device), self.data
+
+            def encode(slots: np.ndarray) -> list[torch.Tensor]:
+                return backend.encode(0, data.preprocessing.centre(data.pixels[slots]))
+
+            weights = self.module.class_weights.cpu() if self.settings.head.refit else None
+            model = calibrate(model, encode, backend.batch_size, data.split("train"), data.split("val"), weights)
+            write_checkpoint(pack(model), self.run.best)
+        return model
+
+    def _score(self, model: Model, device: str, summary: dict[str, Any], trainer: Trainer) -> None:
+        settings, data, rows = self.settings, self.data, self.data.split("test")
+        predictor = Predictor(TorchBackend([model], device))
+        predictions = predict_cached(
+            predictor, rows, data.scale, [(data.pixels, rows["slot"].to_numpy())], DEFAULT_LEVEL
+        )
+        test, val = score_predictions(predictor, predictions, DEFAULT_LEVEL), score_validation(predictor, DEFAULT_LEVEL)
+        training = {
+            "backbone": settings.backbone.name,
+            "image_size": settings.image_size,
+            "batch_size": self.batch_size,
+            "epochs": self.schedule.epochs,
+            "steps": self.schedule.steps,
+            "lr": learning_rates(settings, model.network.backbone, self.batch_size)[0],
+            "images_per_device": self.schedule.epochs * len(data.split("train")) // self.hardware.world_size,
+            "flips": [name for name in ("flip", "flip_vertical") if getattr(self.datamodule.augmentation, name)],
+            "best_epoch": model.epoch,
+            "refitted": bool(model.refitted),
+            "hardware": str(self.hardware),
+            "seconds": time.time() - self.started,
+            "history": self.history.records,
+        }
+        if settings.time_budget is not None:
+            training["repeat"] = _keys_to_repeat(settings)
+        test["warnings"] += likely_cause(test, training, bool(settings.backbone.pretrained or settings.init))
+        for logger in trainer.loggers:
+            names = ("mae", "rmse", "accuracy", "kappa", "coverage")
+            logger.log_metrics(
+                {f"test_{name}": test[name] for name in names if test[name] is not None}, trainer.global_step
+            )
+            logger.finalize("success")
+        metrics = {"test": test, "val": val, "data": summary, "model": describe_model(predictor), "training": training}
+        pictures = worst_errors(predictor, predictions, data.root) if settings.embed_images else []
+        publish(self.run, predictions, metrics, settings.command, pictures)
+
+
+def _splits_table(data: PreparedData, settings: TrainSettings) -> Any:
+    table = data.table
+    labels = table["value"] if settings.dataset.step else data.scale.labels(table["rank"].to_numpy())
+    return table.assign(label=labels, group=table["together"])
+
+
+def _keys_to_repeat(settings: TrainSettings) -> str:
+    """In place of time_budget, they give the same run on any machine."""
+    backbone = {
+        f"backbone.{key}": getattr(settings.backbone, key)
+        for key in ("name", "stages", "frozen", "lr", "head_lr_factor")
+    }
+    keys = backbone | {
+        "image_size": settings.image_size,
+        "batch_size": settings.batch_size,
+        "augment": settings.augment,
+        "trainer.max_steps": settings.trainer.get("max_steps"),
+        "optimizer.warmup": settings.optimizer.warmup,
+    }
+    return " ".join(paste(key, value) for key, value in keys.items() if value is not None)

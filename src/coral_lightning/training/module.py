@@ -1,158 +1,242 @@
 """The one LightningModule."""
 
 import copy
-import time
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
+from torchmetrics.functional import mean_absolute_error, mean_squared_error
 
+from coral_lightning.configuration.overrides import compose_training
+from coral_lightning.configuration.stored import new_config, settings_from
 from coral_lightning.data.batches import derived_seed
+from coral_lightning.data.labels import scale_from_ranks
+from coral_lightning.data.prepare import preprocessing_for
+from coral_lightning.data.provenance import Provenance
 from coral_lightning.errors import UserError
+from coral_lightning.inference.decoder import Decoder
 from coral_lightning.models.network import OrdinalNetwork
-from coral_lightning.runs.checkpoint import Model, ModelCard, card_of, pack
+from coral_lightning.ordinal.scale import Label
+from coral_lightning.plugins import import_plugins
+from coral_lightning.runs.checkpoint import load_model, pack, read_checkpoint, unpack
+from coral_lightning.runs.model import Model, Validation
 from coral_lightning.settings import TrainSettings
-from coral_lightning.training.acceleration import Forward, accelerate, choose_acceleration
-from coral_lightning.training.optimization import create_optimizer, rate_factor, update_average
-from coral_lightning.training.plan import Plan, loss_weights
+from coral_lightning.training.datamodule import OrdinalDataModule
+from coral_lightning.training.new_model import model_for_data, new_model
+from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates
+from coral_lightning.training.own_batches import as_batch
+from coral_lightning.training.plan import Schedule, loss_weights
+from coral_lightning.training.recipes import complete
 
 _STEPS_BETWEEN_CHECKS = 25  # reading the loss makes the CPU wait for the GPU
+_LONGEST_OPEN_WARMUP = 200  # steps; a Trainer's max_epochs may be no more than a ceiling for early stopping
+
+
+class TrainingLoss(nn.Module):
+    """A step's whole forward pass, as one module that a CUDA graph can capture."""
+
+    def __init__(self, network: OrdinalNetwork, task_weights: Tensor, class_weights: Tensor) -> None:
+        super().__init__()
+        self.network, self.task_weights, self.class_weights = network, task_weights, class_weights
+
+    def forward(self, pixels: Tensor, ranks: Tensor) -> Tensor:
+        losses = self.network.head.losses(self.network(pixels), ranks, self.task_weights)
+        return (losses * self.class_weights[ranks]).mean()
 
 
 class OrdinalModule(LightningModule):
-    """Trains `model.network`, and keeps `card` true to the weights after every epoch."""
+    """Give it an `OrdinalDataModule`, whose overrides it shares; or the ranks and overrides, for your own loaders.
+
+    It logs `train_loss`, and `val_` and `test_` with `loss`, `mae`, `rmse` and `accuracy`.
+    """
 
     task_weights: Tensor
     class_weights: Tensor
 
-    def __init__(self, model: Model, settings: TrainSettings, plan: Plan, val_ranks: Tensor, val_images: Tensor):
+    def __init__(
+        self,
+        source: OrdinalDataModule | Sequence[Label] | Model,
+        *overrides: str,
+        settings: TrainSettings | None = None,
+    ) -> None:
         super().__init__()
-        self.card: ModelCard = model.card
-        self.settings, self.plan = settings, plan
-        self.network = model.network.to(memory_format=torch.channels_last)
-        self.averaged = copy.deepcopy(self.network).requires_grad_(False) if settings.optimizer.average else None
-        task_weights, class_weights = loss_weights(settings, torch.tensor(self.card.training_counts))
+        if isinstance(source, OrdinalDataModule):
+            if overrides:
+                raise UserError("Give the overrides to OrdinalDataModule; the module takes them from there.")
+            settings, model = source.settings, model_for_data(source.settings, source.data, source.ancestor)
+        elif isinstance(source, Model):
+            settings, model = settings or TrainSettings(), source
+        else:
+            settings, model = _for_ranks(source, overrides)
+        self.settings, self._start = settings, model
+        self.save_hyperparameters(asdict(settings))
+        self.network = model.network.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.network.freeze((settings.backbone.frozen or 0) if settings.backbone.pretrained else 0)
+        self.averaged = copy.deepcopy(self.network).requires_grad_(False).eval() if settings.optimizer.average else None
+        counts = torch.tensor(model.provenance.training_counts or [1] * len(model.spec.scale))
+        task_weights, class_weights = loss_weights(settings, counts, self.network.head.has_tasks)
         self.register_buffer("task_weights", task_weights)
         self.register_buffer("class_weights", class_weights)
-        self._val_ranks, self._val_images = val_ranks, val_images
-        self._val_batches: list[tuple[Tensor, Tensor]] = []
-        self._restart_counters()
+        self.schedule: Schedule | None = None  # by default, as long as the Trainer's run
+        self.fast_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+        self.validation, self.val_mae = model.validation, model.val_mae  # None while they are out of date
+        self._familiarity = model.familiarity
+        self._evaluated: list[tuple[Tensor, ...]] = []
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **_: Any) -> Self:  # type: ignore[override]
+        """Takes any of this package's checkpoints, and runs no code from it."""
+        content = read_checkpoint(Path(checkpoint_path))
+        settings = settings_from(content.get("hyper_parameters", {}))
+        return cls(unpack(content, checkpoint_path), settings=settings).to(map_location or "cpu")
 
     @property
-    def shipped(self) -> OrdinalNetwork:
-        """The weights that are validated and saved as the model."""
+    def final_network(self) -> OrdinalNetwork:
+        """The weights that are validated and saved as the model: the moving average, if there is one."""
         return self.network if self.averaged is None else self.averaged
 
+    @property
+    def model(self) -> Model:
+        state: Any = {"validation": self.validation, "val_mae": self.val_mae, "familiarity": self._familiarity}
+        return replace(self._start, network=self.final_network, refitted=None, epoch=self.current_epoch + 1, **state)
+
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.shipped(pixels)
+        return self.final_network(pixels)
+
+    def training_loss(self) -> TrainingLoss:
+        return TrainingLoss(self.network, self.task_weights, self.class_weights)
 
     def setup(self, stage: str) -> None:
-        # Graphs must be captured before DDP wraps the module.
-        trainer, size = self.trainer, self.card.preprocessing.size
-        device = trainer.strategy.root_device
-        method = choose_acceleration(
-            self.settings.acceleration,
-            device.type,
-            self.plan.images_per_device,
-            trainer.accumulate_grad_batches > 1,
-        )
-        sample = 255 * torch.rand(self.plan.batch_size // trainer.world_size, size, size, 3, device=device)
-        dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(trainer.precision)
-        forward = accelerate(self.network.to(device), method, sample, dtype)
-        self._training_forward: Forward = forward.__call__  # type: ignore[operator]  # not a second submodule
+        spec, data = self._start.spec, self._datamodule
+        if data and (data.scale, data.data.preprocessing.size) != (spec.scale, spec.preprocessing.size):
+            raise UserError(
+                f"The data must have the model's scale, {spec.scale}, and image_size={spec.preprocessing.size}."
+            )
 
     def configure_optimizers(self) -> Any:
+        if self.schedule is None:
+            steps = self.trainer.estimated_stepping_batches
+            is_endless = not 0 < steps < float("inf")
+            schedule = Schedule.of(self.settings.optimizer, 1 if is_endless else int(steps), 1)
+            schedule.warmup_steps = min(schedule.warmup_steps, _LONGEST_OPEN_WARMUP)
+            schedule.is_constant |= is_endless
+        else:
+            schedule = self.schedule
+        data = self._datamodule
+        self.batch_size = data.batch_size(self.trainer.world_size) if data else self.settings.batch_size or 32
+        rates = learning_rates(self.settings, self.network.backbone, self.batch_size)
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-        optimizer = create_optimizer(self.network, self.settings.optimizer, self.plan.lr, fused)
-        factor = rate_factor(self.settings.optimizer, self.plan.steps)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        optimizer = create_optimizer(self.network, self.settings, rates, fused)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.factor(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        self._loss = self.fast_loss or self.training_loss().forward
+        decay = self.settings.optimizer.average
+        self._average = MovingAverage(self.averaged, self.network, decay) if self.averaged and decay else None
+        self._familiarity = None
 
     def on_train_epoch_start(self) -> None:
         # Dropout then depends on the epoch alone, so resuming needs no stored random state.
         torch.manual_seed(derived_seed(self.settings.seed, self.current_epoch, self.global_rank + 1))
-        if self.current_epoch + 1 == self.plan.epochs:
-            self.trainer.check_val_every_n_epoch = 1  # or the last epoch could never be the best
-        self._restart_counters()
 
-    def _restart_counters(self) -> None:
-        self._loss_sum = torch.zeros((), device=self.device)
-        self._images, self._started, self._val_seconds = 0, time.perf_counter(), 0.0
-
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
-        pixels, ranks = batch
-        self.card.validation = None  # it describes weights that are about to change
-        losses = self.network.head.losses(self._training_forward(pixels), ranks, self.task_weights)
-        loss = (losses * self.class_weights[ranks]).mean()
-        self._loss_sum += loss.detach() * len(ranks)
-        self._images += len(ranks)
+    def training_step(self, batch: Any, batch_index: int) -> Tensor:
+        batch = as_batch(batch, self._start.spec)
+        if self.validation:
+            self.validation = self.val_mae = None
+        loss = self._loss(batch.pixels, batch.target)
+        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(batch.target), sync_dist=True)
         if batch_index % _STEPS_BETWEEN_CHECKS == 1:
-            self._require_finite(self._loss_sum)
+            self._require_finite(loss)
         return loss
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         step = self.global_step
         super().optimizer_step(*args, **kwargs)
-        if self.averaged is not None:
-            update_average(self.averaged, self.network, self.settings.optimizer.average or 0, step)
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        if self.global_step == self.plan.steps:
-            self.trainer.should_stop = True  # makes Lightning validate, even in the middle of an epoch
-
-    def on_validation_epoch_start(self) -> None:
-        self._require_finite(self._loss_sum)  # also waits for the GPU, so that the clock is right
-        self._val_seconds -= time.perf_counter()
-
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> None:
-        pixels, positions = batch
-        self._val_batches.append((self.shipped(pixels), positions))
-
-    def on_validation_epoch_end(self) -> None:
-        logits, positions = (self._from_all_ranks(torch.cat(part)) for part in zip(*self._val_batches, strict=True))
-        self._val_batches.clear()
-        self._require_finite(logits)
-        distinct, place = positions.unique(return_inverse=True)  # drops the padding's repeats
-        ordered = logits.new_empty(len(distinct), logits.shape[1]).index_copy_(0, place, logits)
-        self.card.validation = {
-            "logits": ordered.float(),
-            "ranks": self._val_ranks[distinct],
-            "images": self._val_images[distinct],
-        }
-        self._val_seconds += time.perf_counter()
+        if self._average:
+            self._average.update(step)
 
     def on_train_epoch_end(self) -> None:
-        loss = self._from_all_ranks(self._loss_sum[None] / self._images).mean()
-        self._require_finite(loss + sum(parameter.sum() for parameter in self.network.parameters()))
-        seconds = time.perf_counter() - self._started
-        record = {
-            "epoch": self.current_epoch + 1,
-            "train_loss": loss.item(),
-            "val_mae": Model(self.card, self.shipped).validation_mae(),
-            "seconds": seconds,
-            "images_per_second": self._images * self.trainer.world_size / (seconds - self._val_seconds),
+        self._require_finite(torch.stack(torch._foreach_norm(list(self.network.parameters()))))
+
+    def validation_step(self, batch: Any, batch_index: int) -> None:
+        batch = as_batch(batch, self._start.spec)
+        logits = self(batch.pixels)
+        losses = self.final_network.head.losses(logits, batch.target, self.task_weights)
+        self._evaluated.append((logits, losses * self.class_weights[batch.target], batch.target, batch.index))
+
+    def on_validation_epoch_end(self) -> None:
+        self.validation, self.val_mae = self._log_evaluation("val")
+
+    test_step = validation_step
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test")
+
+    def predict_step(self, batch: Any, batch_index: int) -> dict[str, Any]:
+        batch = as_batch(batch, self._start.spec)
+        outputs = Decoder([self.model]).read([self(batch.pixels).float().cpu()])
+        labels = self._start.spec.scale.labels(outputs.rank.numpy())
+        return {
+            "prediction": labels,
+            "rank": outputs.rank,
+            "probabilities": outputs.probabilities,
+            "index": batch.index,
         }
-        self.card.history.append(record)
-        if self.logger:
-            self.logger.log_metrics(
-                {key: value for key, value in record.items() if value is not None}, self.global_step
-            )
-            self.logger.save()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(pack(Model(self.card, self.shipped)))
+        checkpoint.update(pack(self.model))
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.card = card_of(checkpoint)
+    @property
+    def _datamodule(self) -> OrdinalDataModule | None:
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, OrdinalDataModule) else None
 
-    def _from_all_ranks(self, tensor: Tensor) -> Tensor:
-        gathered = self.trainer.strategy.all_gather(tensor.detach().to(self.device))
-        return gathered.reshape(-1, *tensor.shape[1:]).cpu()
+    def _log_evaluation(self, stage: str) -> tuple[Validation, float]:
+        """Over every image exactly once, whatever the number of devices."""
+        parts = [self._from_all_devices(torch.cat(part)) for part in zip(*self._evaluated, strict=True)]
+        self._evaluated.clear()
+        if (index := parts[-1]).min() >= 0:
+            distinct, place = index.unique(return_inverse=True)
+            rows = torch.empty_like(distinct).index_copy_(0, place, torch.arange(len(index)))
+            parts = [part[rows] for part in parts]
+        (logits, losses, ranks, index), data = parts, self._datamodule
+        self._require_finite(logits)
+        values = torch.tensor(self._start.spec.scale.values)
+        true = torch.tensor(data.data.table["value"].to_numpy())[index] if data and index.min() >= 0 else values[ranks]
+        with torch.autocast("cpu", enabled=False):
+            predicted = Decoder([self.model]).read([logits.float()]).rank
+        scores = {
+            "loss": losses.mean().item(),
+            "mae": mean_absolute_error(values[predicted], true).item(),
+            "rmse": mean_squared_error(values[predicted], true, squared=False).item(),
+            "accuracy": (predicted == ranks).float().mean().item(),
+        }
+        self.log_dict({f"{stage}_{name}": value for name, value in scores.items()}, sync_dist=True)
+        return Validation(logits.float().clone(), true), scores["mae"]
+
+    def _from_all_devices(self, tensor: Tensor) -> Tensor:
+        return self.trainer.strategy.all_gather(tensor).reshape(-1, *tensor.shape[1:]).cpu()
 
     def _require_finite(self, values: Tensor) -> None:
         if not values.isfinite().all():
             raise UserError(
                 f"Training diverged in epoch {self.current_epoch + 1}: the loss or the weights are not finite. "
-                f"Checkpoints of earlier epochs are kept. Start again with optimizer.lr below {self.plan.lr:g}."
+                "Checkpoints of earlier epochs are kept. Start again with a lower optimizer.lr."
             )
+
+
+def _for_ranks(ranks: Sequence[Label], overrides: Sequence[str]) -> tuple[TrainSettings, Model]:
+    settings = settings_from(new_config(*compose_training(overrides)))
+    if "balanced" in (settings.class_weights, settings.task_weights) or settings.task_weights == "paper":
+        raise UserError("With your own loader the labels are not known beforehand, so give the weights as a list.")
+    import_plugins(settings.plugins)
+    ancestor = load_model(Path(settings.init)) if settings.init else None
+    settings = complete(settings, images=1024, ancestor=ancestor.spec if ancestor else None)
+    assert settings.image_size
+    steps = ancestor.spec.preprocessing if ancestor else preprocessing_for(settings.dataset, settings.image_size)
+    return settings, new_model(settings, scale_from_ranks(list(ranks)), steps, Provenance(), ancestor)

@@ -1,4 +1,4 @@
-"""Settings that follow from the size of the data: batch, epochs, learning rate and loss weights."""
+"""What follows from the settings and the number of images: batch, length, schedule and loss weights."""
 
 import math
 from collections.abc import Callable
@@ -10,45 +10,55 @@ from torch import Tensor
 
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.ordinal.losses import balanced_weights, importance_weights
-from coral_lightning.settings import TrainSettings
+from coral_lightning.settings import OptimizerSettings, TrainSettings
 
-_REFERENCE_BATCH = 256
-_SMALLEST_BATCH = 16
+LARGEST_BATCH, SMALLEST_BATCH = 256, 16
 _STEPS_PER_EPOCH = 32
 
 
-@dataclass(frozen=True)
-class Plan:
-    batch_size: int
-    epochs: int
+@dataclass
+class Schedule:
+    """Warm up, then fall in a line to zero. Until the warm-up ends, `steps` may still change without a trace."""
+
     steps: int
-    lr: float
-    images_per_device: int  # over the whole run
+    steps_per_epoch: int
+    warmup_steps: int
+    is_constant: bool = False
+
+    @staticmethod
+    def of(settings: OptimizerSettings, steps: int, steps_per_epoch: int) -> "Schedule":
+        require_choice("optimizer.schedule", settings.schedule, ["linear", "constant"])
+        if not 0 <= settings.warmup < 1:
+            raise UserError("optimizer.warmup is a share of the steps, between 0 and 1.")
+        return Schedule(steps, steps_per_epoch, max(1, round(settings.warmup * steps)), settings.schedule == "constant")
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.steps / self.steps_per_epoch)
+
+    def factor(self, step: int) -> float:
+        if self.is_constant:
+            return 1.0
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        return max(0.0, (self.steps - step) / max(1, self.steps - self.warmup_steps))
 
 
-def make_plan(settings: TrainSettings, images: int, devices: int) -> Plan:
-    batch = settings.batch_size
-    if batch is None:
-        batch = 2 ** int(math.log2(min(max(images / _STEPS_PER_EPOCH, _SMALLEST_BATCH), _REFERENCE_BATCH)))
-    elif batch % devices or batch < 2 * devices:
+def power_of_two_batch(wanted: float, largest: int = LARGEST_BATCH) -> int:
+    return 2 ** int(math.log2(min(max(wanted, SMALLEST_BATCH), largest)))
+
+
+def choose_batch_size(given: int | None, images: int, devices: int) -> int:
+    if given is not None and (given % devices or given < 2 * devices):
         raise UserError(
-            f"batch_size={batch} is the total over {devices} device(s), "
+            f"batch_size={given} is the total over {devices} device(s), "
             f"so it must be a multiple of {devices} and at least {2 * devices}."
         )
-    batch = devices * max(2, math.ceil(min(batch, images) / devices))
-
-    epochs, steps = _length(settings, math.ceil(images / batch))
-    lr = settings.optimizer.lr
-    if lr is None:
-        reference = settings.backbone.lr if settings.backbone.pretrained else settings.backbone.scratch_lr
-        lr = reference * math.sqrt(batch / _REFERENCE_BATCH)
-    elif lr <= 0:
-        raise UserError(f"optimizer.lr={lr} must be positive.")
-    return Plan(batch, epochs, steps, lr, epochs * images // devices)
+    batch = given or power_of_two_batch(images / _STEPS_PER_EPOCH)
+    return devices * max(2, math.ceil(min(batch, images) / devices))
 
 
-def _length(settings: TrainSettings, batches: int) -> tuple[int, int]:
-    """The epochs and the optimiser steps of the whole run."""
+def make_schedule(settings: TrainSettings, batches: int) -> Schedule:
     keys = ("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches")
     epochs, steps, accumulated, limit = (settings.trainer.get(key) for key in keys)
     epochs, steps = (None if value == -1 else value for value in (epochs, steps))  # Lightning's "no limit"
@@ -61,23 +71,17 @@ def _length(settings: TrainSettings, batches: int) -> tuple[int, int]:
         batches = min(batches, limit) if isinstance(limit, int) else max(1, int(batches * limit))
     per_epoch = math.ceil(batches / (accumulated or 1))
     if epochs is None and steps is None:
-        epochs = max(1, settings.optimizer.epochs, math.ceil(settings.optimizer.min_steps / per_epoch))
+        epochs = max(1, settings.optimizer.epochs or 1, math.ceil((settings.optimizer.min_steps or 0) / per_epoch))
     total = min(value for value in (steps, epochs and epochs * per_epoch) if value)
-    return math.ceil(total / per_epoch), total
+    return Schedule.of(settings.optimizer, total, per_epoch)
 
 
-def loss_weights(settings: TrainSettings, counts: Tensor) -> tuple[Tensor, Tensor]:
+def loss_weights(settings: TrainSettings, counts: Tensor, has_tasks: bool) -> tuple[Tensor, Tensor]:
     """The weights of the K-1 tasks and of the K classes."""
-    if settings.head.name == "cross_entropy" and settings.task_weights != "uniform":
-        raise UserError("head=cross_entropy has no tasks to weigh. Drop task_weights, or use class_weights.")
+    if not has_tasks and settings.task_weights != "uniform":
+        raise UserError(f"head={settings.head.name} has no tasks to weigh. Drop task_weights, or use class_weights.")
     return (
-        _weights(
-            "task_weights",
-            settings.task_weights,
-            len(counts) - 1,
-            "paper",
-            lambda: importance_weights(counts),
-        ),
+        _weights("task_weights", settings.task_weights, len(counts) - 1, "paper", lambda: importance_weights(counts)),
         _weights("class_weights", settings.class_weights, len(counts), "balanced", lambda: balanced_weights(counts)),
     )
 

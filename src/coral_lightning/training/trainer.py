@@ -1,30 +1,48 @@
 """Building Lightning's Trainer for the hardware at hand."""
 
+import logging
 import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.accelerators import CUDAAccelerator
+from pytorch_lightning.callbacks import LearningRateMonitor
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from coral_lightning.errors import UserError, require_choice, require_extra
-from coral_lightning.models.precision import has_fast_bf16
+from coral_lightning.models.devices import choose_device, has_fast_bf16
 from coral_lightning.runs.directory import RunDirectory
 from coral_lightning.settings import TrainSettings
-from coral_lightning.training.callbacks import DieOnSigterm, EpochEnd, SafeCheckpointIO, StepProgress
-from coral_lightning.training.plan import Plan
+from coral_lightning.training.callbacks import SafeCheckpointIO
+from coral_lightning.training.plan import Schedule
 
 _IMAGES_TO_REPAY_CUDNN_SEARCH = 500_000
-# On a GPU, writing the checkpoints can take longer than an epoch.
-SECONDS_BETWEEN_SAVES = {"cuda": 10.0}
 _UNSUPPORTED = {
     "sync_batchnorm": "Lightning's conversion removes the activations of many timm models",
     "val_check_interval": "the model is validated and saved when an epoch ends; see trainer.check_val_every_n_epoch",
+    "fast_dev_run": "it would leave no model; experiment=smoke is the quick check",
 }
+# The warnings that a run causes on purpose, or that concern only the libraries themselves.
+_EXPECTED_WARNINGS = (
+    "Found .* module.s. in eval mode",
+    "GPU available but not used",
+    "The `srun` command is available",
+    "The AccumulateGrad node's stream",
+    "Synchronization debug mode is a prototype",
+    ".*LeafSpec",
+    "You're resuming from a checkpoint that ended before the epoch ended",
+    "Be aware that when using `ckpt_path`",
+    "Experiment logs directory .* exists",
+    ".*unauthenticated requests",
+)
 
 
 class _GraphSafeCuda(CUDAAccelerator):
@@ -44,6 +62,10 @@ class Hardware:
     def world_size(self) -> int:
         return self.num_nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
 
+    @property
+    def autocast_type(self) -> torch.dtype | None:
+        return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(self.precision)
+
     def __str__(self) -> str:
         name = torch.cuda.get_device_name() if self.accelerator == "cuda" else self.accelerator.upper()
         return f"{self.world_size} x {name}, {self.precision}"
@@ -51,9 +73,18 @@ class Hardware:
 
 def choose_hardware(options: dict[str, Any]) -> Hardware:
     accelerator, devices, nodes = options["accelerator"], options["devices"], options["num_nodes"]
-    require_choice("trainer.accelerator", accelerator, ["auto", "cpu", "gpu", "cuda", "mps"])
+    if accelerator == "mps":
+        raise UserError(
+            "PyTorch's MPS kernels have given wrong gradients for these networks. Use trainer.accelerator=cpu."
+        )
+    require_choice("trainer.accelerator", accelerator, ["auto", "cpu", "gpu", "cuda"])
     gpus = torch.cuda.device_count()
     accelerator = {"auto": "cuda" if gpus else "cpu", "gpu": "cuda"}.get(accelerator, accelerator)
+    if accelerator == "cuda" and gpus:
+        local = int(os.environ.get("LOCAL_RANK", 0))
+        number = devices[local % len(devices)] if isinstance(devices, list) and devices else local
+        is_plain = options["accelerator"] == "auto" and devices == 1 and not number
+        accelerator = choose_device("auto" if is_plain else f"cuda:{min(number, gpus - 1)}").type
     if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun has already decided
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // devices
@@ -76,42 +107,82 @@ def choose_hardware(options: dict[str, Any]) -> Hardware:
 
 
 def create_trainer(
-    settings: TrainSettings, hardware: Hardware, plan: Plan, run: RunDirectory, validates: bool
+    settings: TrainSettings,
+    hardware: Hardware,
+    schedule: Schedule,
+    batch_size: int,
+    run: RunDirectory,
+    callbacks: Sequence[Callback],
+    validates: bool,
 ) -> Trainer:
     options = {key: value for key, value in settings.trainer.items() if value is not None}
     for key, reason in _UNSUPPORTED.items():
         if options.get(key):
             raise UserError(f"Drop trainer.{key}: {reason}.")
-    options.pop("max_steps", None)  # the plan holds it: with Lightning's own limit, a resumed epoch is skipped
-    callbacks: list[Callback] = [DieOnSigterm(), EpochEnd(run, SECONDS_BETWEEN_SAVES.get(hardware.accelerator, 0))]
-    if options.pop("enable_progress_bar"):
-        callbacks.append(StepProgress())
+    options.pop("max_steps", None)  # the schedule holds it
     plugins: list[Any] = [SafeCheckpointIO()]
     if "LOCAL_WORLD_SIZE" not in os.environ and os.environ.get("SLURM_NTASKS", "1") == "1":
-        plugins.append(LightningEnvironment())  # no launcher has started the other ranks, so Lightning must
+        plugins.append(LightningEnvironment())  # no launcher has started the other processes, so Lightning must
     if options["strategy"] == "auto" and hardware.world_size > 1:
         options["strategy"] = "ddp"
     require_choice("trainer.strategy", options["strategy"], ["auto", "ddp", "ddp_find_unused_parameters_true"])
     if not options.get("deterministic"):
-        options.setdefault("benchmark", plan.images_per_device >= _IMAGES_TO_REPAY_CUDNN_SEARCH)
+        images = schedule.steps * batch_size / hardware.world_size
+        options.setdefault("benchmark", images >= _IMAGES_TO_REPAY_CUDNN_SEARCH)
     if not validates:
         options["limit_val_batches"] = 0
-    options |= vars(hardware) | {"max_epochs": plan.epochs}
+    options.setdefault("log_every_n_steps", min(50, schedule.steps_per_epoch, schedule.steps))
+    options |= vars(hardware) | {"max_epochs": schedule.epochs, "enable_progress_bar": False}
     if hardware.accelerator == "cuda":
         options["accelerator"] = _GraphSafeCuda()
     logger = _create_logger(settings.logger, run)
+    if logger and not any(isinstance(callback, LearningRateMonitor) for callback in callbacks):
+        callbacks = [*callbacks, LearningRateMonitor("step")]
     try:
         return Trainer(
             **options,
             default_root_dir=run.path,
             logger=logger,
-            callbacks=callbacks,
+            callbacks=list(callbacks),
             plugins=plugins,
-            enable_progress_bar=False,
             use_distributed_sampler=False,
         )
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"Lightning refuses the trainer.* keys: {error}") from error
+
+
+def configured_callbacks(settings: dict[str, Any]) -> list[Callback]:
+    """From one callback's keys, or from several under names."""
+    entries = {"": settings} if "_target_" in settings else settings
+    try:
+        callbacks = [instantiate(entry, _convert_="all") for entry in entries.values() if entry is not None]
+    except InstantiationException as error:
+        raise UserError(f"A callback cannot be made: {' '.join(str(error).split())}") from error
+    if not all(isinstance(callback, Callback) for callback in callbacks):
+        raise UserError("Each entry of callbacks needs a _target_ that is a pytorch_lightning Callback.")
+    return callbacks
+
+
+@contextmanager
+def tidy_libraries() -> Iterator[None]:
+    """Hides the libraries' greetings and the expected warnings, and restores the switches that Lightning sets."""
+    loggers = {logging.getLogger(name): logging.WARNING for name in ("pytorch_lightning", "lightning_fabric")}
+    loggers |= {logging.getLogger(name): logging.ERROR for name in ("huggingface_hub", "timm")}
+    levels = {logger: logger.level for logger in loggers}
+    is_deterministic, benchmark = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    try:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+        with warnings.catch_warnings():
+            for message in _EXPECTED_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+        if torch.are_deterministic_algorithms_enabled() != is_deterministic:
+            torch.use_deterministic_algorithms(is_deterministic)
+        torch.backends.cudnn.benchmark = benchmark
 
 
 def _create_logger(settings: dict[str, Any], run: RunDirectory) -> Any:

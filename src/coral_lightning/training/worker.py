@@ -1,15 +1,13 @@
-"""The process that trains. `train` starts it, and Lightning starts it again for each further rank.
+"""The process that trains. `train` starts it, and Lightning starts it again for each further device.
 
-It knows nothing of Hydra's command line, so a sweep is not repeated by every rank.
+It knows nothing of Hydra's command line, so a sweep is not repeated by every process.
 """
 
 import json
-import logging
 import os
 import signal
 import sys
 import threading
-import warnings
 from pathlib import Path
 
 from coral_lightning.errors import UserError, explain
@@ -26,34 +24,33 @@ def main() -> None:
     job = json.loads(os.environ[JOB_VARIABLE])
     run = RunDirectory(Path(job["directory"]))
 
-    import torch
-    from omegaconf import OmegaConf
+    sys.path += [folder for folder in job["modules"] if folder not in sys.path]  # where the plugins are
 
-    from coral_lightning.settings import TrainSettings
+    import torch
+    from pytorch_lightning.callbacks import LambdaCallback
+
+    from coral_lightning.configuration.stored import settings_from
     from coral_lightning.training.job import run_job
 
-    _quieten_libraries()
-    settings = OmegaConf.to_object(OmegaConf.merge(TrainSettings, job["config"]))
-    assert isinstance(settings, TrainSettings)
+    # Lightning's handler exits with status 0, or hangs under DDP. Every write is atomic, so dying is safe.
+    die_on_sigterm = LambdaCallback(on_train_start=lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        run_job(settings, run)
+        run_job(settings_from(job["config"]), run, job["started"], [die_on_sigterm])
     except (UserError, OSError) as error:
         _stop(run, explain(error))
-    except torch.OutOfMemoryError:
-        _stop(run, "The GPU ran out of memory. Start again with a lower batch_size or image_size.")
     except RuntimeError as error:
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
             raise
-        _stop(run, f"Lost contact with another rank: {str(error).splitlines()[0][:200]}", status=1)
+        _stop(run, f"Lost contact with another process: {str(error).splitlines()[0][:200]}", status=1)
 
 
 def _stop(run: RunDirectory, message: str, status: int = REFUSED) -> None:
-    """Leave the message for the launcher to print, once for all ranks."""
+    """Leave the message for the launcher to print, once for all processes."""
     try:
         run.write_error(message)
     except UserError:  # the trouble may be that nothing can be written
         print(f"Error: {message}", file=sys.stderr, flush=True)
-    os._exit(status)  # a normal exit would wait for the other ranks
+    os._exit(status)  # a normal exit would wait for the other processes
 
 
 def _die_with_launcher() -> None:
@@ -61,13 +58,6 @@ def _die_with_launcher() -> None:
     while os.read(0, 1):
         pass
     os.killpg(0, signal.SIGKILL)
-
-
-def _quieten_libraries() -> None:
-    for name in ("pytorch_lightning", "lightning_fabric", "huggingface_hub", "timm"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|huggingface_hub")
-    warnings.filterwarnings("ignore", category=FutureWarning)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,36 @@
 """Readers. Each only lists rows of path, label and group; checking, splitting and caching come later."""
 
-from collections.abc import Callable
+import pandas as pd
 
+from coral_lightning.data.labels import label_key
+from coral_lightning.data.listing import glob_test
 from coral_lightning.data.sources.face_sets import FACE_SETS, read_face_set
 from coral_lightning.data.sources.folder import read_folder
-from coral_lightning.data.sources.source import Source
+from coral_lightning.data.sources.source import Source, group_key
 from coral_lightning.data.sources.synthetic import read_synthetic
 from coral_lightning.data.sources.table import read_table
-from coral_lightning.errors import UserError, require_choice
-from coral_lightning.settings import DatasetSettings
+from coral_lightning.data.tables import cell_text
+from coral_lightning.plugins import READERS
+from coral_lightning.settings import DatasetSettings, as_list
 
-READERS: dict[str, Callable[[DatasetSettings], Source]] = {
-    **dict.fromkeys(FACE_SETS, read_face_set),
-    "folder": read_folder,
-    "table": read_table,
-    "synthetic": read_synthetic,
-}
+READERS.update(dict.fromkeys(FACE_SETS, read_face_set), folder=read_folder, table=read_table, synthetic=read_synthetic)
 
 
-def read_source(settings: DatasetSettings) -> Source:
-    require_choice("dataset.name", settings.name, list(READERS))
-    if settings.splits and settings.name not in FACE_SETS:
-        raise UserError("dataset.splits is for the paper's face sets. Use split folders or a split column here.")
-    if settings.file and settings.name != "table":
-        raise UserError(f"dataset={settings.name} reads no dataset.file. Use dataset=table.")
-    return READERS[str(settings.name)](settings)
+def read_source(settings: DatasetSettings, frame: pd.DataFrame | None = None) -> Source:
+    """The dataset's rows, less those that `dataset.ignore` and `dataset.exclude` name. `frame` replaces its file."""
+    source = READERS[str(settings.name)](settings) if frame is None else read_table(settings, frame)
+    table = source.table
+    for name, tidy in (("label", cell_text), ("group", lambda cell: group_key(cell_text(cell)))):
+        codes, cells = pd.factorize(table[name], use_na_sentinel=False)
+        table[name] = pd.Series(list(map(tidy, cells)), dtype=object).take(codes).set_axis(table.index)
+    if settings.ignore:
+        is_ignored = glob_test(as_list(settings.ignore))
+        table = table[[not is_ignored(path) for path in table["path"]]]
+    if unwanted := {label_key(cell_text(label)) for label in as_list(settings.exclude)}:
+        counts = table["label"].value_counts()
+        source.excluded = {str(label): int(count) for label, count in counts.items() if label_key(label) in unwanted}
+        table = table[~table["label"].isin(list(source.excluded))]
+        parts = ", ".join(f"{count:,} labelled {label!r}" for label, count in source.excluded.items())
+        source.notes.append(f"Left out by dataset.exclude: {parts or 'no image'}.")
+    source.table = table
+    return source

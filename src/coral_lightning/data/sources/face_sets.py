@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 
 from coral_lightning.data.listing import name_key, walk_images
-from coral_lightning.data.sources.source import ATTRIBUTE, SPLIT_NAMES, Source
+from coral_lightning.data.names import split_mentioned
+from coral_lightning.data.sources.source import ATTRIBUTE, Source
 from coral_lightning.data.tables import parse_number, read_rows
 from coral_lightning.errors import UserError, listing
 from coral_lightning.settings import DatasetSettings
@@ -91,7 +92,7 @@ def read_face_set(settings: DatasetSettings) -> Source:
         if settings.paper_ages:
             table = table[table["label"].astype(int).isin(face_set.paper_ages)]
     ranks = list(face_set.paper_ages) if settings.splits or settings.paper_ages else None
-    return Source(root, table, ranks, notes)
+    return Source(root, table, ranks, notes, names_show_subjects=False)
 
 
 def _describe(face_set: FaceSet, paths: list[str], matches: list[re.Match[str]]) -> pd.DataFrame:
@@ -110,8 +111,8 @@ def _read_split_files(
     for path, match in found.items():
         on_disk.setdefault(match["name"], []).append(path)
 
-    paths, matches, labels, sides, ethnicities = [], [], [], [], []
-    for side, file in _split_files(folder).items():
+    paths, matches, labels, splits, ethnicities = [], [], [], [], []
+    for split, file in _split_files(folder).items():
         for number, name, age, ethnicity in _listed(file, face_set):
             listed = pattern.search(name_key(name.replace("\\", "/")))
             if listed is None or age is None:
@@ -122,9 +123,9 @@ def _read_split_files(
             paths.append(copies[0])
             matches.append(listed)
             labels.append(f"{age + face_set.paper_ages.start:g}")
-            sides.append(side)
+            splits.append(split)
             ethnicities.append(ethnicity)
-    table = _describe(face_set, paths, matches).assign(label=labels, split=sides)
+    table = _describe(face_set, paths, matches).assign(label=labels, split=splits)
     if any(ethnicities):
         table[ATTRIBUTE + "ethnicity"] = [_MORPH_ETHNICITY.get(code, "unknown") for code in ethnicities]
     return table
@@ -133,9 +134,9 @@ def _read_split_files(
 def _split_files(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for file in sorted(folder.glob("[!.]*.[cC][sS][vV]")):
-        side = SPLIT_NAMES.get(file.stem.lower().rpartition("_")[2])
-        if side and files.setdefault(side, file) != file:
-            raise UserError(f"{folder} holds two {side} lists: {files[side].name} and {file.name}. Keep one.")
+        split = split_mentioned(file.stem)
+        if split and files.setdefault(split, file) != file:
+            raise UserError(f"{folder} holds two {split} lists: {files[split].name} and {file.name}. Keep one.")
     if not files:
         raise UserError(
             f"dataset.splits={folder} is not a folder with files like *_train.csv and *_test.csv. "

@@ -1,178 +1,215 @@
-"""Images listed in a user's table."""
+"""Images listed in a user's table, in one table for each split, or in a DataFrame."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections import Counter
 from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from coral_lightning.data.columns import Cells, column_key, one_hot_problem, read_cells
 from coral_lightning.data.labels import label_key
-from coral_lightning.data.listing import PathMatcher, has_image_extension, name_key
-from coral_lightning.data.sources.source import ATTRIBUTE, SPLIT_NAMES, Source
-from coral_lightning.data.tables import Row, parse_number, read_rows
+from coral_lightning.data.listing import glob_test, has_image_extension
+from coral_lightning.data.matching import PathMatcher
+from coral_lightning.data.names import split_mentioned, split_named, split_of_path
+from coral_lightning.data.sources.source import ATTRIBUTE, Source, split_names, text_frame, with_pattern_fields
+from coral_lightning.data.tables import could_be_decimal_comma, frame_rows, parse_number, read_rows
 from coral_lightning.errors import UserError, listing
-from coral_lightning.parallel import chunks
-from coral_lightning.settings import DatasetSettings
+from coral_lightning.settings import DatasetSettings, as_list
 
-_HEADER_WITHIN = 50  # rows
-_OPTIONAL = ("group", "split")
+_ROLES = ("path", "label", "group", "split")
+_YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-def read_table(settings: DatasetSettings) -> Source:
-    if not settings.file:
+def read_table(settings: DatasetSettings, frame: pd.DataFrame | None = None, labelled: bool = True) -> Source:
+    files = [Path(str(file)) for file in as_list(settings.file)] if frame is None else [Path("DataFrame")]
+    if not files:
         raise UserError("dataset=table needs dataset.file=FILE, a table that lists paths and labels.")
-    file = Path(settings.file)
-    root = Path(settings.root) if settings.root else file.parent
-    wanted = {role: getattr(settings, f"{role}_column") for role in ("path", "label", *_OPTIONAL)}
-    names = {_column_key(name) for name in wanted.values() if isinstance(name, str) and name != "auto"}
-    rows = read_rows(file, settings.sheet, partial(_holds, names))
-    top = list(islice(rows, _HEADER_WITHIN))
+    root = Path(settings.root or os.path.commonpath([file.parent for file in files]))
+    is_ignored = glob_test(as_list(settings.ignore))
+    matcher, notes = PathMatcher(root, is_ignored), list[str]()
+    tables = []
+    for file in files:
+        table = _read_one(file, frame, settings, matcher, labelled, notes)
+        if len(files) > 1 and "split" not in table:
+            table["split"] = _split_of_file(file)
+        folder = "" if settings.root else file.parent.relative_to(root).as_posix().removeprefix(".")
+        tables.append(_with_files(file, table, matcher, folder))
     if not root.is_dir():
         raise UserError(f"There is no folder {root}. Set dataset.root to the folder that the paths start from.")
-    matcher = PathMatcher(root)
-
-    if names:
-        header, start = _named_header(file, top, names)
-    else:
-        header, start = _first_data_row(file, top, wanted["path"], wanted["label"], matcher)
-    if start == len(top):
-        raise UserError(f"{file} lists no images.")
-    width = len(header) or min(len(cells) for _, cells in top[start:])
-    places = _column_places(file, header, width, wanted)
-    table = _collect(file, chain(top[start:], rows), header, width, places)
-    table["path"] = _match_paths(file, table, matcher)
-    if "group" in table:
-        _refuse_empty_groups(file, table, is_optional=wanted["group"] == "auto")
-        table["group"] = table["group"].map({text: _group_key(text) for text in table["group"].unique()})
-    if "split" in table:
-        table["split"] = _read_splits(file, table)
-    table, notes = _without_repeats(file, table)
-    notes += [
-        f"The column {header[places[role]]!r} sets the {role}s; dataset.{role}_column=null ignores it."
-        for role in _OPTIONAL
-        if wanted[role] == "auto" and role in places
-    ]
-    if header and not names:
-        notes.append(f"The row {header[:6]} was read as the header.")
-    return Source(root, table, notes=notes)
+    table = pd.concat(tables, ignore_index=True).fillna("") if len(tables) > 1 else tables[0]
+    if settings.ignore:
+        table = table[[not is_ignored(path) for path in table["path"]]]
+    if settings.pattern:
+        table = with_pattern_fields(table, settings.pattern, notes)
+    if "split" not in table and settings.split_column == "auto" and all(map(split_of_path, table["path"])):
+        splits = list(map(split_of_path, table["path"]))
+        if {"train"} < set(splits):
+            table["split"] = splits
+            notes.append("The folders' names set the splits; dataset.split_column=null ignores them.")
+    if labelled:
+        table = _without_repeats(files[0], table, matcher, notes)
+    return Source(root, table.drop(columns="found"), notes=list(dict.fromkeys(notes)))
 
 
-def _column_key(name: object) -> str:
-    return name_key(re.sub(r"[\s_]+", " ", str(name)).strip())
-
-
-def _holds(names: set[str], cells: list[str]) -> bool:
-    return names <= set(map(_column_key, cells))
-
-
-def _named_header(file: Path, top: list[Row], names: set[str]) -> tuple[list[str], int]:
-    """The header's cells, and the place in `top` where the data starts."""
-    for place, (_, cells) in enumerate(top):
-        if _holds(names, cells):
-            return cells, place + 1
-    widest = max((cells for _, cells in top), key=lambda cells: sum(map(bool, cells)), default=[])
-    raise UserError(
-        f"{file} has no header with the columns {sorted(names)}; its first full row is {widest[:12]}. Set "
-        "dataset.path_column and dataset.label_column to names, or both to numbers counted from 0."
-    )
-
-
-def _first_data_row(file: Path, top: list[Row], path: int, label: int, matcher: PathMatcher) -> tuple[list[str], int]:
-    """With numbered columns: the header's cells, if there is one, and the place where the data starts."""
-    above: list[str] = []
-    for place, (_, cells) in enumerate(top):
-        name, value = (cells[column] if 0 <= column < len(cells) else "" for column in (path, label))
-        is_numbered = parse_number(value) is not None and cells[:2] != ["0", "1"]  # pandas' default header
-        if name and (has_image_extension(name) or is_numbered or matcher.matches(matcher.tidy(name))):
-            return above, place
-        above = cells if name and value else []
-    raise UserError(f"No row of {file} has an image in column {path} and a label in column {label}, counting from 0.")
-
-
-def _column_places(file: Path, header: list[str], width: int, wanted: dict) -> dict[str, int]:
-    keys = [_column_key(cell) for cell in header]
-    places = {}
-    for role, column in wanted.items():
-        key = role if column == "auto" else _column_key(column)
-        if isinstance(column, int):
-            if column < 0 or (header and column >= width):
-                raise UserError(f"dataset.{role}_column={column}, but {file} has columns 0 to {width - 1}.")
-            places[role] = column
-        elif column is not None and keys.count(key) > 1:
-            raise UserError(f"{file} has several columns named {key!r}. Give dataset.{role}_column as a number.")
-        elif column is not None and key in keys:
-            places[role] = keys.index(key)
-    if "path" not in places or "label" not in places or places["path"] == places["label"]:
+def _read_one(
+    file: Path,
+    frame: pd.DataFrame | None,
+    settings: DatasetSettings,
+    matcher: PathMatcher,
+    labelled: bool,
+    notes: list[str],
+) -> pd.DataFrame:
+    """The paths as written, and each other column under its role."""
+    wanted = {role: getattr(settings, f"{role}_column") for role in _ROLES}
+    in_paths = [role for role in _ROLES if f"{{{role}}}" in (settings.pattern or "")] + ["label"] * (not labelled)
+    wanted = {role: column for role, column in wanted.items() if column not in (None, "auto") and role not in in_paths}
+    if "path" not in wanted or "label" not in [*wanted, *in_paths] or wanted["path"] == wanted.get("label"):
         raise UserError("dataset.path_column and dataset.label_column must be two different columns.")
-    return places
 
+    def is_image(name: str) -> bool:
+        path = matcher.tidy(name)
+        return has_image_extension(name) or bool(name and (matcher.in_place(path) or matcher.elsewhere(path)))
 
-def _collect(file: Path, rows: Iterator[Row], header: list[str], width: int, places: dict[str, int]) -> pd.DataFrame:
-    width = max(width, max(places.values()) + 1)
-    columns = dict(places)
-    for place, name in enumerate(header):
-        if name and place not in (places["path"], places["label"], places.get("split")):
-            columns.setdefault(ATTRIBUTE + name, place)
-    frames = []
-    for chunk in chunks(rows, 50_000):
-        for number, cells in chunk:
-            if len(cells) < width:
-                cells += [""] * (width - len(cells))
-            elif len(cells) > width and any(cells[width:]):
-                raise UserError(
-                    f"{file}, row {number}, has more than {width} cells: {cells}. "
-                    "Put quotes around a value that holds the separator, such as a decimal comma."
+    ranks = [str(rank) for rank in settings.ranks or []]
+    read = partial(read_rows, file, settings.sheet) if frame is None else lambda _: frame_rows(frame)
+    cells, wanted = read_cells(file, read, wanted, is_image, ranks)
+    if cells.header and all(isinstance(column, int) for column in wanted.values()):
+        notes.append(f"The row {cells.header[:6]} was read as the header.")
+    paths, used = cells.paths(wanted["path"])
+    table = text_frame(path=paths).assign(row=cells.frame.index)
+    places = {role: cells.place(role, wanted.get(role)) for role in _ROLES[1:]}
+
+    if "label" in wanted:
+        table["label"], label_places = _labels(cells, places["label"], ranks, set(places.values()))
+        used |= label_places
+    if settings.group_column == "auto" and "group" not in in_paths:
+        places["group"] = cells.place("group", "group")
+        if places["group"] is not None and not cells.frame[places["group"]].any():
+            places["group"] = None
+    if settings.split_column == "auto" and "split" not in in_paths:
+        places["split"] = _split_column(cells, used)
+    for role, read_role in (("group", _groups), ("split", _splits)):
+        if (place := places[role]) is not None:
+            table[role] = pd.Series(read_role(cells, place).to_numpy(), dtype=object)
+            if role not in wanted:
+                notes.append(
+                    f"The column {cells.name(place)!r} sets the {role}s; dataset.{role}_column=null ignores it."
                 )
-        cells_by_column = {name: [cells[place] for _, cells in chunk] for name, place in columns.items()}
-        frames.append(pd.DataFrame({"row": [number for number, _ in chunk], **cells_by_column}))
-    return pd.concat(frames, ignore_index=True)
+    for place in cells.frame:
+        if place not in (*used, places["split"]) or (len(used) > 2 and place != places["label"]):
+            table[ATTRIBUTE + (cells.name(place) or str(place))] = cells.frame[place].reset_index(drop=True)
+    return table
 
 
-def _match_paths(file: Path, table: pd.DataFrame, matcher: PathMatcher) -> list[str]:
-    """A path with no match stays as written, to be reported with the other bad images."""
-    paths = []
-    for number, written in zip(table["row"].tolist(), table["path"].tolist(), strict=True):
-        if not written:
-            raise UserError(f"{file}, row {number}, has no path. Fill it in or remove the row.")
-        path = matcher.tidy(written)
-        matches = matcher.matches(path) or [path]
-        if len(matches) > 1:
-            raise UserError(f"{file}, row {number}: {written} could be any of {matches}. Write the full name.")
-        paths.append(matches[0])
-    return paths
+def _labels(cells: Cells, place: int | None, ranks: list[str], taken: set) -> tuple[pd.Series, set]:
+    """From the label column or from one-hot columns named like the ranks, with the places that were read."""
+    frame = cells.frame.reset_index(drop=True)
+    marks = [cells.place("label", rank) for rank in ranks]
+    if marks and None not in marks and (place is None or place in marks):
+        is_marked = frame[marks].map(parse_number).to_numpy() == 1
+        if len(unclear := cells.frame.index[is_marked.sum(1) > 1]):
+            raise UserError(f"In {cells.file}, rows {unclear[:10].tolist()} mark several of the one-hot columns.")
+        return pd.Series(np.where(is_marked.any(1), np.array(ranks)[is_marked.argmax(1)], ""), dtype=object), set(marks)
+    assert place is not None
+    if problem := one_hot_problem(cells.header, frame, place):
+        raise UserError(f"In {cells.file}, the column {cells.name(place)!r} marks one class alone. {problem}")
+    if not cells.header and place + 1 in frame and place + 1 not in taken:
+        whole, fraction = frame[place], frame[place + 1]
+        are_digits = whole.str.fullmatch(r"-?\d+").all() and fraction.str.fullmatch(r"\d+").all()
+        if are_digits and could_be_decimal_comma(cells.file, whole[0], fraction[0]):
+            raise UserError(
+                f"In {cells.file}, {whole[0]},{fraction[0]} may be one label with a decimal comma, or two columns. "
+                "Write decimals with a point, or add a header row."
+            )
+    return frame[place], {place}
 
 
-def _refuse_empty_groups(file: Path, table: pd.DataFrame, is_optional: bool) -> None:
+def _groups(cells: Cells, place: int) -> pd.Series:
     """A blank may mean "as above", as under merged cells. Taking it for "alone" would leak."""
-    empty = table["row"][table["group"] == ""].tolist()
-    if empty and not (is_optional and len(empty) == len(table)):
+    groups = cells.frame[place]
+    if len(empty := groups.index[groups == ""]):
         raise UserError(
-            f"In {file}, {len(empty):,} rows have no group, such as rows {empty[:10]}. Give each its group, or a "
-            "new name if it stands alone; or check dataset.group_column, whose numbers count from 0."
+            f"In {cells.file}, {len(empty):,} rows have no group, such as rows {empty[:10].tolist()}. Give each its "
+            "group, or a new name if it stands alone; or check dataset.group_column, whose numbers count from 0."
         )
+    return groups
 
 
-def _group_key(text: str) -> str:
-    # Exports write a column of whole numbers with gaps as 7.0.
-    return name_key(re.sub(r"^(\d+)\.0$", r"\1", " ".join(text.split())))
+def _split_column(cells: Cells, used: set) -> int | None:
+    """The column named `split`, or else one that holds the names of splits, or says whether a row is for testing."""
+    if (named := cells.place("split", "split")) is not None:
+        return named
+    found = []
+    for place in set(cells.frame) - used:
+        counts = cells.frame[place].value_counts()
+        splits = counts.groupby(list(map(split_named, counts.index))).sum() if len(counts) <= 20 else {}
+        is_flag = _flagged_split(cells, place) and set(counts.index.str.lower()) <= set(_YES_OR_NO)
+        if is_flag or ("train" in splits and splits.get("", 0) < len(cells.frame) / 2 and len(splits) > 1):
+            found.append(place)
+    if len(found) > 1:
+        names = [cells.name(place) for place in found]
+        raise UserError(f"The columns {names} of {cells.file} all hold splits. Choose with dataset.split_column=NAME.")
+    return found[0] if found else None
 
 
-def _read_splits(file: Path, table: pd.DataFrame) -> pd.Series:
-    sides = table["split"].str.lower().map(SPLIT_NAMES)
-    if len(unknown := table[sides.isna()]):
-        cells = [f"row {number}: {text!r}" for number, text in zip(unknown["row"], unknown["split"], strict=True)]
-        raise UserError(f"In {file}, a split must be train, val or test:\n{listing(cells, most=20)}")
-    return sides
+def _flagged_split(cells: Cells, place: int) -> str:
+    match = re.fullmatch(r"is ?(train|test)(ing)?", column_key(cells.name(place)))
+    return match[1] if match else ""
 
 
-def _without_repeats(file: Path, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    repeated = table[table["path"].duplicated(keep=False)]
-    if repeated.empty:
-        return table, []
+def _splits(cells: Cells, place: int) -> pd.Series:
+    texts = cells.frame[place]
+    if flagged := _flagged_split(cells, place):
+        other = {"train": "test", "test": "train"}[flagged]
+        texts = texts.str.lower().replace({word: flagged if yes else other for word, yes in _YES_OR_NO.items()})
+    return split_names(texts, map("row {}".format, texts.index), cells.file)
+
+
+def _split_of_file(file: Path) -> str:
+    if split := split_mentioned(file.stem) or split_mentioned(file.parent.name):
+        return split
+    raise UserError(f"With several tables, each one's name or folder must say train, val or test, but {file} does not.")
+
+
+def _with_files(file: Path, table: pd.DataFrame, matcher: PathMatcher, folder: str) -> pd.DataFrame:
+    """Paths become those of files. One with no match stays as written, to be reported with the other bad images."""
+    if len(empty := table["row"][table["path"] == ""]):
+        raise UserError(f"{file}, row {empty.iloc[0]}, has no path. Fill it in or remove the row.")
+    written = [matcher.tidy(os.path.join(folder, path) if folder else path) for path in table["path"]]  # noqa: PTH118
+    splits = table["split"].tolist() if "split" in table else [""] * len(table)
+    matches = {}
+    for place, path in enumerate(written):
+        if found := matcher.in_place(path) or matcher.elsewhere(path, splits[place]):
+            if len(found) > 1:
+                raise UserError(
+                    f"{file}, row {table['row'][place]}: {path} could be any of {found[:5]}. Write it in full, set "
+                    "dataset.root to the folder meant, or leave the others out with dataset.ignore."
+                )
+            matches[place] = found[0]
+    # Where paths in different folders lead to one file, those that had to be searched for are missing.
+    folders = {(match, written[place].rpartition("/")[0].lower()) for place, match in matches.items()}
+    claims = Counter(match for match, _ in folders)
+    is_found = np.zeros(len(table), dtype=bool)
+    for place, match in matches.items():
+        if claims[match] == 1 or matcher.in_place(written[place]):
+            written[place], is_found[place] = match, True
+    return table.assign(path=pd.Series(written, dtype=object), found=is_found)
+
+
+def _without_repeats(file: Path, table: pd.DataFrame, matcher: PathMatcher, notes: list[str]) -> pd.DataFrame:
+    if len(table) and not table["found"].any() and matcher.below_root:
+        example = next(iter(matcher.below_root.values()))[0]
+        raise UserError(
+            f"All {len(table):,} images that {file} lists are missing: it has names like {table['path'].iloc[0]}, but "
+            f"under {matcher.root} they are like {example}. Choose the column with dataset.path_column, or build "
+            "the paths from several, as in 'dataset.path_column={folder}/img_{id}.jpg'."
+        )
+    repeated = table[table["path"].duplicated(keep=False) & table["found"]]
     facts = repeated.assign(label=repeated["label"].map(lambda text: str(label_key(text))))
-    versions = facts.drop_duplicates([name for name in ("path", "label", *_OPTIONAL) if name in table])
+    versions = facts.drop_duplicates([name for name in _ROLES if name in table])
     if len(clashes := versions[versions["path"].duplicated(keep=False)]):
         lines = [f"{path}: rows {rows.tolist()}" for path, rows in clashes.groupby("path")["row"]]
         raise UserError(
@@ -180,4 +217,6 @@ def _without_repeats(file: Path, table: pd.DataFrame) -> tuple[pd.DataFrame, lis
             f"Keep one row for each:\n{listing(lines, most=20)}"
         )
     unique = table.drop_duplicates("path")
-    return unique, [f"{len(table) - len(unique):,} repeated rows were read once."]
+    if len(unique) < len(table):
+        notes.append(f"{len(table) - len(unique):,} repeated rows were read once.")
+    return unique

@@ -1,10 +1,10 @@
 import openpyxl
+import pandas as pd
 import pytest
-from helpers import graded_folder, noise_image
+from helpers import noise_image
 
 from coral_lightning import UserError
 from coral_lightning.data.labels import label_values, scale_from_labels, scale_from_ranks
-from coral_lightning.data.prepare import prepare
 from coral_lightning.data.sources import read_source
 from coral_lightning.settings import DatasetSettings
 
@@ -16,9 +16,12 @@ def read(tmp_path):
     for seed, (path, _) in enumerate(EXPECTED):
         noise_image(tmp_path / path, seed)
 
-    def call(text=None, name="labels.csv", **keys):
+    for name in ("b", "c"):
+        noise_image(tmp_path / f"{name}.png", 0)
+
+    def call(text=None, name="labels.csv", encoding="utf-8", **keys):
         if text is not None:
-            (tmp_path / name).write_bytes(text.replace("ROOT", str(tmp_path)).encode())
+            (tmp_path / name).write_bytes(text.replace("ROOT", str(tmp_path)).encode(encoding))
         settings = DatasetSettings("table", file=str(tmp_path / name), **keys)
         table = read_source(settings).table
         scale = scale_from_ranks(settings.ranks) if settings.ranks else scale_from_labels(table)
@@ -57,12 +60,46 @@ def test_numbered_columns_with_or_without_a_header(read, text):
 
 def test_a_missing_first_image_is_not_taken_for_a_header(read):
     assert read("gone,1\nimg/a,2\n", path_column=0, label_column=1) == [("gone", 1), ("img/a.png", 2)]
+    assert len(read("gone,bad\nlost,bad\nimg/a,ok\n", path_column=0, label_column=1, ranks=["ok", "bad"])) == 3
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_excels_encodings(read, encoding):
+    assert read("path\tlabel\nimg/a\t0,5\nimg/b c\t2\nimg/Zoë\t10\n", encoding=encoding) == EXPECTED
+
+
+def test_json_lines_and_parquet(read, tmp_path):
+    frame = pd.DataFrame(EXPECTED, columns=["file_name", "label"]).astype({"label": "float32"})
+    frame.to_json(tmp_path / "metadata.jsonl", orient="records", lines=True)
+    frame.set_index("file_name").to_parquet(tmp_path / "labels.parquet")
+    assert read(name="metadata.jsonl") == read(name="labels.parquet") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("path,label\na,0.5\nb c,2\nZoë,10\n", {}),
+        ("path,label\n/srv/7/a.png,0.5\nhttps://host/x/b%20c.png?v=1,2\nC:\\data\\img\\Zoë.png,10\n", {}),
+        ("kind,dir,label\na,img,0.5\nb c,img,2\nZoë,img,10\n", {"path_column": "{dir}/{kind}.png"}),
+        ("path,label\nimg/a,0.5\nb,9\nimg/b c,2\nc,\nimg/Zoë,10\n", {"exclude": [9, ""]}),
+        ("path,label\nimg/a,0.5\nb,9\nimg/b c,2\nimg/Zoë,10\n", {"ignore": "b.*"}),
+        ("filename,10,0.5,2\na,0,1,0\nb c,0,0,1\nZoë,1,0,0\n", {"ranks": [0.5, 2, 10]}),
+    ],
+)
+def test_paths_that_are_not_quite_there_and_rows_to_leave_out(read, text, keys):
+    assert read(text, **keys) == EXPECTED
+
+
+def test_a_missing_file_is_never_replaced_by_its_namesake(read):
+    rows = read("path,label\nother/a.png,1\n/srv/1/b.png,2\n/srv/2/b.png,3\nc,4\n")
+    assert [path for path, _ in rows] == ["other/a.png", "/srv/1/b.png", "/srv/2/b.png", "c.png"]
 
 
 def test_spreadsheet(read, tmp_path):
     book = openpyxl.Workbook()
     for row in [["Title"], [], [None, "Path", "Label"], *([None, *row] for row in EXPECTED)]:
         book.active.append(row)
+    book.active["XFD1048576"] = " "
     book.save(tmp_path / "labels.xlsx")
     assert read(name="labels.xlsx") == EXPECTED
     book.create_sheet("old").append(["path", "label"])
@@ -82,15 +119,15 @@ def test_none_and_na_are_labels_when_on_the_scale(read):
     [
         ("path,label\na,severe\nb,mild\n", {}, r"dataset.ranks=\[severe,mild\]"),
         ("path,label\na,1\n\nb,\n", {}, "(?s)empty.*row 4"),
-        ("path,label\na,1\nb,NaN\nc,2\n", {}, "row 3, b: 'NaN'"),
-        ("path,label\na,mild\nb,midl\n", {"ranks": ["none", "mild"]}, "row 3, b: 'midl'"),
+        ("path,label\na,1\nb,NaN\nc,2\n", {}, "row 3, b.png: 'NaN'"),
+        ("path,label\na,mild\nb,midl\n", {"ranks": ["none", "mild"]}, "row 3, b.png: 'midl'"),
         ("path,label\na,2\nb,2.0\n", {}, "at least two ranks"),
         ("path,label\na,1\nb,2\n", {"ranks": [2, 1]}, "must rise"),
-        ("path,label\n" + "".join(f"{n},{n / 7}\n" for n in range(1200)), {}, "limit is 1,000"),
+        ("path,label\n" + "".join(f"{n or 'a'},{n / 7}\n" for n in range(1200)), {}, "dataset.step=5"),
         ("path,label\na,0,5\nb,1\n", {}, "row 2, has more than 2 cells"),
         ("path;label\na;1,250\nb;2,500\n", {}, "decimals or thousands"),
-        ("path,label\na,1\nb,2\na,3\n", {}, r"a: rows \[2, 4\]"),
-        ("file,grade\na,1\n", {}, r"'file', 'grade'.*dataset.path_column"),
+        ("path,label\na,1\nb,2\na,3\n", {}, r"a.png: rows \[2, 4\]"),
+        ("file,grade\na,1\n", {}, "dataset.path_column=file dataset.label_column=grade"),
         ("path,label,Label\na,1,2\n", {}, "several columns"),
         ("path,label\n,1\n", {}, "row 2, has no path"),
         ("path,label,split\na,1,train\nb,2,\n", {}, "row 3"),
@@ -99,6 +136,12 @@ def test_none_and_na_are_labels_when_on_the_scale(read):
         ("path,label,group\na,1,p1\nb,2,\n", {}, r"no group, such as rows \[3\]"),
         ("a,1,p1\nb,2,p1\n", {"path_column": 0, "label_column": 1, "group_column": 3}, "count from 0"),
         ("a.png\nb.png 1\nc.png 2\n", {"path_column": 0, "label_column": 1}, "(?s)empty.*row 1"),
+        ("path;label\na;1.000\nb;750,5\n", {}, "point in 1.000"),
+        ("a.png,0,5\nb.png,1,0\n", {"path_column": 0, "label_column": 1}, "decimal comma"),
+        ("file,x,y,z\na,1,0,0\nb,0,0,1\n", {"path_column": 0, "label_column": 1}, r"(?s)one-hot.*ranks=\[x,y,z\]"),
+        ("file,x,y,z\na,1,1,0\n", {"ranks": ["x", "y", "z"]}, "mark several"),
+        ("path,label\na,10 mm\nb,2 cm\nc,none\n", {}, r"ranks=\[none,'2 cm','10 mm'\]"),
+        ("path,label\nx,1\ny,2\ny,3\n", {}, "(?s)are missing.*dataset.path_column"),
         ("path,label\n", {}, "lists no images"),
         ("", {}, "no header"),
     ],
@@ -119,23 +162,3 @@ def test_groups_match_whatever_their_case(tmp_path):
     (tmp_path / "t.csv").write_text("path,label,Patient ID\na,1,P7\nb,2, p7\nc,1,8\nd,1,8.0\n")
     table = read_source(DatasetSettings("table", file=str(tmp_path / "t.csv"), group_column="patient_id")).table
     assert table["group"].tolist() == ["p7", "p7", "8", "8"]
-
-
-def test_folder_names_sort_as_numbers(tmp_path):
-    data = prepare(DatasetSettings("folder", str(graded_folder(tmp_path, [10, 9, -1, "2.0", 2], 5))), 16)
-    assert data.scale.ranks == (-1, 2, 9, 10)
-
-
-def test_split_folders_are_kept(tmp_path):
-    for seed, side in enumerate(["Train", "validation", "test"]):
-        graded_folder(tmp_path / side, [0, 1], 3, seed)
-    table = prepare(DatasetSettings("folder", str(tmp_path)), 16).table
-    sides = {(path.split("/")[0], side) for path, side in zip(table["path"], table["split"], strict=True)}
-    assert sides == {("Train", "train"), ("validation", "val"), ("test", "test")}
-
-
-@pytest.mark.parametrize(("stray", "message"), [("x.png", "no label's folder"), ("train/1/x.png", "mixes split")])
-def test_an_unclear_folder_layout_is_refused(tmp_path, stray, message):
-    noise_image(graded_folder(tmp_path, [1, 2], 2) / stray, 0)
-    with pytest.raises(UserError, match=message):
-        read_source(DatasetSettings("folder", str(tmp_path)))

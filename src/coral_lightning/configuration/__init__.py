@@ -1,0 +1,1 @@
+"""From overrides to settings, through Hydra. Imports no torch, so that mistakes are reported at once."""

@@ -1,0 +1,58 @@
+"""What the names of files and folders say: a split, or the fields of `dataset.pattern`."""
+
+import re
+from functools import lru_cache
+
+from coral_lightning.errors import UserError
+
+SPLITS = ("train", "val", "test")
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing", "holdout"], "test"),
+}
+_FILLERS = "sets?|data|dataset|split|images?|imgs?|files|photos|pics"
+_SPLIT_WORD = "|".join(_SPLIT_WORDS)
+_SPLIT_NAME = re.compile(rf"(?:\w[.)] ?|\d+[ _-]|(?:{_FILLERS})[ _-]?)?({_SPLIT_WORD})[ _-]?(?:{_FILLERS})?")
+_FIELDS = ("label", "group", "split")
+
+
+@lru_cache(maxsize=4096)
+def split_named(name: str) -> str:
+    """The split that a folder or a cell stands for, or "".
+
+    >>> [split_named(name) for name in ("Training_set", "b. Testing Set", "valid", "extra_test")]
+    ['train', 'test', 'val', '']
+    """
+    match = _SPLIT_NAME.fullmatch(name.strip().lower())
+    return _SPLIT_WORDS[match[1]] if match else ""
+
+
+def split_mentioned(name: str) -> str:
+    """The one split that a longer name speaks of, or "".
+
+    >>> [split_mentioned(name) for name in ("trainLabels", "fairface_label_val", "train_test")]
+    ['train', 'val', '']
+    """
+    splits = {split_named(word) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)} - {""}
+    return splits.pop() if len(splits) == 1 else ""
+
+
+def split_of_path(path: str) -> str:
+    """The split of the innermost folder that is named like one, or ""."""
+    return next(filter(None, map(split_named, path.split("/")[-2::-1])), "")
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """Search a path with the result. Each field and `*` takes as little text as it can.
+
+    >>> compile_pattern("{group}/Stage {label}/*").search("photos/7/stage 2/a.png").groupdict()
+    {'group': '7', 'label': '2'}
+    """
+    parts = re.split(r"(\{[^{}]*\}|\*+|\?)", pattern.replace("\\", "/").removeprefix("./"))
+    fields = [part[1:-1] for part in parts[1::2] if part.startswith("{")]
+    if not fields or len(set(fields)) < len(fields) or not set(fields) <= set(_FIELDS):
+        raise UserError(f"dataset.pattern={pattern} must hold {{label}}, {{group}} or {{split}}, each at most once.")
+    parts[::2] = map(re.escape, parts[::2])
+    parts[1::2] = [{"*": "[^/]*?", "?": "[^/]"}.get(part[0], f"(?P<{part[1:-1]}>[^/]+?)") for part in parts[1::2]]
+    return re.compile(rf"(?:^|/){''.join(parts)}\Z", re.IGNORECASE)

@@ -1,0 +1,90 @@
+"""Where a model looks: each place's share in raising the grade.
+
+The share is a late stage's activations times their gradient. Under average pooling and a linear head, as for CORAL on
+a ResNet, the shares add up to the score exactly.
+"""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, PngImagePlugin
+from torch import Tensor
+
+from coral_lightning.errors import UserError
+from coral_lightning.files import replacing
+from coral_lightning.inference.inputs import Loaded
+from coral_lightning.inference.predictor import Predictor
+from coral_lightning.inference.torch_backend import TorchBackend
+from coral_lightning.models.backbones import stage_names
+from coral_lightning.models.devices import true_fp32
+from coral_lightning.models.network import OrdinalNetwork, as_positions
+from coral_lightning.outputs import HEATMAP_MARK, guard_outputs
+
+_SHOWN_SIZE = 256
+_RAISES, _LOWERS = np.array([255, 30, 0]), np.array([0, 110, 255])
+
+
+def contributions(network: OrdinalNetwork, pixels: Tensor) -> Tensor:
+    """(batch, rows, columns), from the last stage whose places still matter."""
+    stages = stage_names(network.backbone)[-3:]
+    with torch.enable_grad(), true_fp32(), network.recording(stages, lambda output: output) as outputs:
+        features = network.features(pixels.float().requires_grad_())
+        severity = network.head.severity(network.head(features.cpu())).sum()
+        gradients = torch.autograd.grad(severity, [outputs[name] for name in stages]) if stages else ()
+    for name, gradient in zip(stages[::-1], gradients[::-1], strict=True):
+        shares = as_positions(outputs[name].detach().cpu() * gradient.cpu()).sum(2)
+        # A transformer's class and register tokens come first; after its last block, only they have a gradient.
+        side = math.isqrt(shares.shape[1])
+        if side > 1 and shares[:, -(side**2) :].any():
+            return shares[:, -(side**2) :].unflatten(1, (side, side))
+    if not gradients or all(as_positions(gradient).shape[1] < 4 for gradient in gradients):
+        raise UserError(f"{network.architecture.backbone} has no stage that keeps places, so it gives no heat maps.")
+    return torch.zeros(len(pixels), 1, 1)
+
+
+def draw_heatmaps(predictor: Predictor, crops: list[np.ndarray]) -> list[Image.Image]:
+    """From a batch for each preprocessing. Red raises the grade and blue lowers it, against the image's median."""
+    backend = predictor.backend
+    if not isinstance(backend, TorchBackend):
+        raise UserError("Heat maps need gradients, which an ONNX file cannot give. Use the checkpoint.")
+    heat = torch.zeros(())
+    for model in backend.models:
+        batch = crops[predictor.description.preprocessings.index(model.spec.preprocessing)]
+        with backend.lock:
+            shares = contributions(model.network, torch.tensor(batch).to(backend.device))
+        shares = shares - shares.flatten(1).median(1).values[:, None, None]
+        shares = shares / shares.abs().amax((1, 2), keepdim=True).clamp(min=1e-20)
+        heat = heat + torch.nn.functional.interpolate(shares[:, None], _SHOWN_SIZE, mode="bilinear")[:, 0]
+    return [_overlay(crop, part) for crop, part in zip(crops[0], heat.numpy() / len(backend.models), strict=True)]
+
+
+class HeatmapWriter:
+    """Saves a picture for each image of a batch, under the image's path from the input's folder."""
+
+    def __init__(self, predictor: Predictor, folder: Path, place: Path, overwrite: bool) -> None:
+        place = place.expanduser().absolute()
+        self.predictor, self.folder, self.overwrite = predictor, folder.expanduser(), overwrite
+        self.base = next(above for above in (place, *place.parents) if above.is_dir())
+        if place.is_dir() and self.folder.resolve().is_relative_to(place.resolve()):
+            raise UserError("heatmaps must lie outside input, or they would be read as images the next time.")
+
+    def __call__(self, items: list[Loaded]) -> None:
+        crops = [np.stack(batch) for batch in zip(*(item.crops for item in items), strict=True)]
+        info = PngImagePlugin.PngInfo()
+        info.add_text("Software", HEATMAP_MARK)
+        for item, picture in zip(items, draw_heatmaps(self.predictor, crops), strict=True):
+            path = Path(os.path.abspath(item.name))  # noqa: PTH100 (keeps links)
+            name = str(path.relative_to(self.base if path.is_relative_to(self.base) else path.anchor))
+            file = self.folder / f"{name.removesuffix('.png')}{f'.face{item.face[0]}' if item.face else ''}.png"
+            guard_outputs("heatmaps", [file], [item.name], self.overwrite)
+            with replacing(file) as partial:
+                picture.save(partial, "PNG", pnginfo=info, compress_level=1)
+
+
+def _overlay(crop: np.ndarray, heat: np.ndarray) -> Image.Image:
+    grey = np.asarray(Image.fromarray(crop).convert("L").resize(heat.shape, Image.Resampling.BICUBIC))[..., None]
+    opacity, colour = 0.6 * np.abs(heat)[..., None], np.where(heat[..., None] > 0, _RAISES, _LOWERS)
+    return Image.fromarray(((1 - opacity) * grey + opacity * colour).astype(np.uint8))

@@ -1,0 +1,121 @@
+"""What studies show together: paired differences, out-of-fold predictions, and labels that may be wrong."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from coral_lightning.ordinal.costs import named_cost
+from coral_lightning.ordinal.decisions import label_surprise
+from coral_lightning.ordinal.metrics import bootstrap
+from coral_lightning.ordinal.predictions import Predictions
+from coral_lightning.reporting.studies import Study, short_names
+
+_MOST_FOR_ALL_PAIRS = 6
+
+
+class Difference(NamedTuple):
+    first: str
+    second: str
+    mae: float  # the second's less the first's
+    interval: list[float] | None
+    own_rules: float  # the same difference, with each head decoding by its own rule
+    verdict: str
+
+
+def mean_with_interval(values: np.ndarray, groups: np.ndarray, level: float = 0.95) -> list[float] | None:
+    terms = np.column_stack([values, np.ones(len(values))])
+    return bootstrap(terms, groups, lambda sums: {"mean": sums[:, 0] / sums[:, 1]}, level)["mean"]
+
+
+def image_errors(by_seed: dict[int, Predictions]) -> pd.DataFrame:
+    """By path: each image's label, group, and absolute error as a mean over the seeds that tested it."""
+    joined = Predictions.join(list(by_seed.values()))
+    table = pd.DataFrame({"error": np.abs(joined.errors), "value": joined.values, "group": joined.groups})
+    return table.groupby(joined.paths).agg({"error": "mean", "value": "first", "group": "first"})
+
+
+def paired_differences(studies: list[Study]) -> list[Difference]:
+    """Between studies that were tested on the same images: all pairs of a few, or else each against the first."""
+    differences = []
+    for alike in _on_the_same_images(studies):
+        names = short_names(alike)
+        fair, own = ([image_errors(getattr(study, rule)) for study in alike] for rule in ("medians", "predictions"))
+        pairs = [
+            pair for pair in combinations(range(len(alike)), 2) if len(alike) <= _MOST_FOR_ALL_PAIRS or not pair[0]
+        ]
+        for first, second in pairs:
+            gaps, groups = (
+                (fair[second]["error"] - fair[first]["error"]).to_numpy(),
+                fair[first]["group"].to_numpy(object),
+            )
+            interval, strict = (mean_with_interval(gaps, groups, 1 - 0.05 / count) for count in (1, len(pairs)))
+            better = names[first if gaps.mean() > 0 else second]
+            if not _excludes_zero(interval):
+                verdict = "No difference is shown: the gap is within noise."
+            elif _excludes_zero(strict):
+                verdict = f"{better} is better, beyond the noise of the test images."
+            else:
+                verdict = f"{better} may be better, but among {len(pairs)} comparisons this could be chance."
+            own_gap = own[second]["error"].mean() - own[first]["error"].mean()
+            differences.append(Difference(names[first], names[second], gaps.mean(), interval, own_gap, verdict))
+    return differences
+
+
+def out_of_fold(studies: list[Study]) -> pd.DataFrame:
+    frames = []
+    for study in studies:
+        for seed, predictions in study.predictions.items():
+            frame = predictions.to_frame()
+            frame.insert(list(frame).index("fold"), "seed", seed)
+            frame.insert(list(frame).index("seed"), "settings", study.name)
+            frames.append(frame)
+    return pd.concat(frames).astype(object).where(lambda table: table.notna(), None)
+
+
+def suspects(studies: list[Study]) -> pd.DataFrame:
+    """Every image, the least believable label first. All the studies of one dataset vote together."""
+    frames = []
+    for images in dict.fromkeys(
+        (study.settings["images"], study.predictions[study.seeds[0]].scale) for study in studies
+    ):
+        parts = [
+            part
+            for study in studies
+            for part in study.predictions.values()
+            if (study.settings["images"], part.scale) == images
+        ]
+        voted = _mean_distribution([part for part in parts if part.probabilities is not None])
+        if voted:
+            frame = voted.to_frame()[["path", "label", "prediction"]].assign(surprise=label_surprise(voted).round(4))
+            assert voted.probabilities is not None
+            frame["p_label"] = voted.probabilities[range(len(voted)), voted.true].round(4)
+            frames.append(frame.sort_values("surprise", ascending=False, kind="stable"))
+    return pd.concat(frames) if frames else pd.DataFrame(columns=["path", "label", "prediction", "surprise"])
+
+
+def _mean_distribution(parts: Sequence[Predictions]) -> Predictions | None:
+    if not parts:
+        return None
+    joined = Predictions.join(parts)
+    assert joined.probabilities is not None
+    # An image whose label differs between studies is judged under each label.
+    images = pd.MultiIndex.from_arrays([joined.paths, joined.values]).factorize()[0]
+    first = np.unique(images, return_index=True)[1]
+    mean = pd.DataFrame(joined.probabilities).groupby(images).mean().to_numpy()
+    return replace(joined[first], probabilities=mean).decoded_by(named_cost("absolute", joined.scale))
+
+
+def _on_the_same_images(studies: list[Study]) -> Iterator[list[Study]]:
+    alike: dict[tuple, list[Study]] = {}
+    for study in studies:
+        table = image_errors(study.predictions)
+        alike.setdefault((study.settings["dataset.name"], tuple(table.index), tuple(table["value"])), []).append(study)
+    return (members for members in alike.values() if len(members) > 1)
+
+
+def _excludes_zero(interval: list[float] | None) -> bool:
+    return interval is not None and (interval[0] > 0 or interval[1] < 0)

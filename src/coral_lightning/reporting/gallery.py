@@ -1,0 +1,57 @@
+"""The parts of a report that need the model itself, and not only its predictions."""
+
+import io
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from coral_lightning.data.images import decode
+from coral_lightning.errors import UserError
+from coral_lightning.inference.predictor import Predictor
+from coral_lightning.ordinal.predictions import Predictions
+from coral_lightning.reporting.charts import data_uri
+
+_WORST_SHOWN, _THUMBNAIL = 12, (160, 160)
+
+
+class Picture(NamedTuple):
+    path: str
+    label: Any
+    prediction: Any
+    uris: list[str]  # the image, then its heat map if the model gives one
+
+
+def describe_model(predictor: Predictor) -> dict[str, Any]:
+    heads = [model.network.head for model in getattr(predictor.backend, "models", [])]
+    return {
+        "name": ", ".join(
+            f"{spec.architecture.backbone} + {spec.architecture.head}" for spec in predictor.description.specs
+        ),
+        "ranks": list(predictor.scale.ranks),
+        "thresholds": [cuts.tolist() for head in heads if (cuts := head.thresholds()) is not None],
+    }
+
+
+def worst_errors(predictor: Predictor, predictions: Predictions, root: Path) -> list[Picture]:
+    errors = np.abs(predictions.errors)
+    worst = predictions[np.argsort(-errors, kind="stable")[: min(_WORST_SHOWN, np.count_nonzero(errors))]]
+    files, steps = [root / path for path in worst.paths], predictor.preprocessings
+    images = [[decode(file, steps[0].white).image] for file in files]
+    if files and hasattr(predictor.backend, "models"):
+        from coral_lightning.inference.heatmaps import draw_heatmaps
+
+        crops = [np.stack([part.centre(part.load(file)) for file in files]) for part in steps]
+        with suppress(UserError):  # a backbone that keeps no places
+            images = [[*own, heatmap] for own, heatmap in zip(images, draw_heatmaps(predictor, crops), strict=True)]
+    labels = map(worst.scale.labels, (worst.true, worst.predicted))
+    return [Picture(*row, list(map(_uri, own))) for *row, own in zip(worst.paths, *labels, images, strict=True)]  # type: ignore[call-arg]
+
+
+def _uri(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.thumbnail(_THUMBNAIL)
+    image.save(buffer, "JPEG")
+    return data_uri("image/jpeg", buffer.getvalue())

@@ -1,0 +1,110 @@
+"""Spending `time_budget`: which backbone, image size and length this machine can finish."""
+
+import math
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from typing import NamedTuple
+
+import torch
+
+from coral_lightning.errors import UserError
+from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.runs.spec import ModelSpec
+from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
+from coral_lightning.training.new_model import architecture_of
+from coral_lightning.training.recipes import AUTO, LITE, complete, use_backbone
+from coral_lightning.training.trainer import Hardware
+
+
+class _Choice(NamedTuple):
+    backbone: str
+    image_size: int
+    cost: float  # of a pixel, against the lite backbone's
+    # It beats the choice before it once the budget pays for this many epochs, and this many images in all.
+    epochs: float
+    images: int
+
+
+_LADDER = [
+    _Choice(LITE, 64, 1, 0, 0),
+    _Choice(LITE, 80, 1, 0, 3000),
+    _Choice(LITE, 96, 1, 0, 5000),
+    _Choice(LITE, 112, 1, 3, 4000),
+    _Choice(LITE, 128, 1, 4, 3000),
+    _Choice("resnet34_lite", 128, 2.4, 8, 20_000),
+    _Choice(LITE, 160, 1, 5, 2500),
+    _Choice(LITE, 224, 1, 10, 4000),
+    _Choice("resnet34_lite", 224, 2.4, 15, 10_000),
+]
+_LARGEST_FOR_FACES = 128
+_TRAINING_SHARE = 0.8  # a first guess; the run measures itself, and settles its length when the warm-up ends
+
+
+def fit_to_budget(
+    settings: TrainSettings, images: int, ancestor: ModelSpec | None, hardware: Hardware, deadline: float
+) -> TrainSettings:
+    """Completed settings with a provisional `trainer.max_steps`. Keys that the user gave stay."""
+    if hardware.world_size > 1:
+        raise UserError("time_budget measures one device. Drop it, or set trainer.devices=1.")
+    settings = deepcopy(settings)
+    is_open = settings.backbone.name == AUTO and settings.backbone.pretrained is True and not ancestor
+    probed = deepcopy(settings)
+    if is_open:
+        use_backbone(probed, LITE)
+        probed.image_size = probed.image_size or 96
+    probed = complete(probed, images, ancestor)
+    assert probed.image_size
+    seconds = _seconds_per_image(probed, hardware)
+    available = _TRAINING_SHARE * max(1.0, deadline - time.time())
+
+    def affordable(size: int, cost: float) -> float:
+        assert probed.image_size
+        return available / (seconds * cost * (size / probed.image_size) ** 2)
+
+    seen = affordable(probed.image_size, 1)
+    if is_open:
+        largest = _LARGEST_FOR_FACES if settings.dataset.name in FACE_SET_NAMES else math.inf
+        for choice in (choice for choice in _LADDER if choice.image_size <= largest):
+            count = affordable(settings.image_size or choice.image_size, choice.cost)
+            if count >= max(choice.epochs * images, choice.images):
+                chosen, seen = choice, count
+        use_backbone(settings, chosen.backbone)
+        settings.image_size = settings.image_size or chosen.image_size
+    if has_given_length(settings):
+        return complete(settings, images, ancestor)
+    settings.optimizer.epochs = max(1, round(seen / images))
+    settings = complete(settings, images, ancestor)
+    settings.trainer["max_steps"] = max(10, round(seen / min(images, settings.batch_size or 32)))
+    return settings
+
+
+def has_given_length(settings: TrainSettings) -> bool:
+    limits = (settings.trainer.get(key) for key in ("max_epochs", "max_steps"))
+    return any(limit not in (None, -1) for limit in limits) or settings.is_given("optimizer.epochs")
+
+
+def fastest_of(work: Callable[[], object], trials: int = 2) -> float:
+    """In seconds, after one call to warm up."""
+    times = []
+    for _ in range(1 + trials):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times[1:])
+
+
+def _seconds_per_image(settings: TrainSettings, hardware: Hardware) -> float:
+    architecture = architecture_of(settings, num_ranks=2)
+    size, device = architecture.image_size, hardware.accelerator
+    network = OrdinalNetwork(architecture).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.freeze(settings.backbone.frozen or 0)
+    pixels = 255 * torch.rand(16 if device == "cpu" else 128, size, size, 3, device=device)
+
+    def step() -> float:
+        with torch.autocast(device, hardware.autocast_type, enabled=hardware.autocast_type is not None):
+            loss = network(pixels).sum()
+        loss.backward()
+        return loss.item()
+
+    return fastest_of(step) / len(pixels)

@@ -1,0 +1,145 @@
+"""Claiming a run directory, and training in it: in this process, or in one that it supervises. Imports no torch."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from coral_lightning.configuration.stored import new_config, resumed_config, settings_from
+from coral_lightning.data.tables import write_json_lines
+from coral_lightning.errors import UserError, explain, paste
+from coral_lightning.runs.directory import RUN_FILES, TABLE, RunDirectory
+from coral_lightning.settings import as_list
+from coral_lightning.training.worker import JOB_VARIABLE, REFUSED
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_WORKER_DEFAULTS = {
+    "HF_HUB_VERBOSITY": "error",
+    # With OpenMP's default busy-waiting, two runs that share the cores each slow down many times over.
+    "GOMP_SPINCOUNT": "5000",
+    # glibc would hand each step's activations back to the system, and fault them in again at the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
+
+
+def launch(
+    config: DictConfig,
+    overrides: Sequence[str],
+    output: Path,
+    in_process: bool,
+    callbacks: Sequence[Any] = (),
+    frame: Any = None,
+    started: float | None = None,
+) -> RunDirectory:
+    """Start or resume the run that `config` describes, and wait for it. `frame` is a DataFrame to train on."""
+    started = started or time.time()
+    if config.resume:
+        run, may_continue = RunDirectory(Path(config.resume).expanduser().absolute()), True
+        stored = resumed_config(run.read_config(), config, overrides)
+    else:
+        if config.dataset.name is None:
+            raise UserError(
+                "Choose the data with dataset=NAME: folder, table, utkface, morph2, afad, cacd or synthetic. "
+                "For a first try: experiment=demo"
+            )
+        run, stored = RunDirectory(output), new_config(config, overrides)
+        is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and run.is_taken
+        if may_continue := is_requeued and run.read_config()["command"] == stored["command"]:
+            stored = run.read_config()
+    if may_continue and run.is_finished:
+        print(f"{run.path} has already finished; there is nothing to resume.")
+        return run
+    with ExitStack() as stack:
+        if is_first_process():
+            stack.enter_context(run.locked())
+            if not may_continue:
+                _make_room(run, stored)
+                if frame is not None:
+                    stored["dataset"]["file"] = str(write_json_lines(frame, run.path / TABLE))
+            run.start(stored | {"overwrite": False})
+        trainer = stored["trainer"]
+        if in_process and (trainer["devices"], trainer["num_nodes"]) == (1, 1):
+            _train_here(run, stored, started, callbacks)
+        elif callbacks:
+            raise UserError("Several devices train in other processes. Give the callbacks as keys: callbacks=...")
+        else:
+            _supervise(run, stored, started)
+    return run
+
+
+def is_first_process() -> bool:
+    """Under torchrun or srun every process launches, but only the first one writes."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID", "NODE_RANK"))
+
+
+def _make_room(run: RunDirectory, config: dict[str, Any]) -> None:
+    inputs = [*as_list(config["dataset"]["file"]), config["init"], config["cost"], config["backbone"]["pretrained"]]
+    own = {run.path.resolve(), *((run.path / name).resolve() for name in RUN_FILES)}
+    if clash := next((path for path in inputs if isinstance(path, str) and Path(path).resolve() in own), None):
+        raise UserError(f"{clash} is an input, which would be lost. Choose another hydra.run.dir.")
+    if config["overwrite"]:
+        run.clear()
+    elif run.is_taken:
+        raise UserError(
+            f"{run.path} already holds a run. Choose another hydra.run.dir or hydra.sweep.dir, replace it with "
+            f"overwrite=true, or continue it:\n  {_resume_command(run)}"
+        )
+
+
+def _train_here(run: RunDirectory, config: dict[str, Any], started: float, callbacks: Sequence[Any]) -> None:
+    from coral_lightning.training.job import run_job
+
+    try:
+        run_job(settings_from(config), run, started, callbacks)
+    except (UserError, OSError) as error:
+        with suppress(UserError):
+            run.write_error(explain(error))
+        raise
+    except KeyboardInterrupt:
+        print(f"\nStopped. Continue with:\n  {_resume_command(run)}", file=sys.stderr)
+        raise
+
+
+def _supervise(run: RunDirectory, config: dict[str, Any], started: float) -> None:
+    job = json.dumps({"directory": str(run.path), "config": config, "started": started, "modules": sys.path})
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "coral_lightning.training.worker"],
+        env={**_WORKER_DEFAULTS, **os.environ, JOB_VARIABLE: job},
+        stdin=subprocess.PIPE,
+        process_group=0,
+    ) as worker:
+        received: list[int] = []
+
+        def stop(number: int = 0, _: object = None) -> None:
+            received.append(number)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)  # safe at any moment, as every write is atomic
+
+        handlers = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
+        try:
+            status = worker.wait()
+        finally:
+            stop()  # processes that outlived the first
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    if received[0]:
+        print(f"\nStopped. Continue with:\n  {_resume_command(run)}", file=sys.stderr)
+        sys.exit(128 + received[0])  # not an Exception, so it ends a sweep too
+    if status:
+        hint = " If memory ran out, lower batch_size." if status == -signal.SIGKILL else ""
+        cause = run.read_error() or f"Training stopped with status {status}.{hint}"
+        raise UserError(cause if status == REFUSED else f"{cause}\nContinue with:\n  {_resume_command(run)}")
+
+
+def _resume_command(run: RunDirectory) -> str:
+    return f"python -m coral_lightning.train {paste('resume', str(run.path))}"

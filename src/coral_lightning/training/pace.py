@@ -1,0 +1,103 @@
+"""Following a run's speed: its progress, how long it will take, and how long it may go on under a time budget."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from coral_lightning.progress import progress_bar, say
+from coral_lightning.training.callbacks import History
+from coral_lightning.training.plan import Schedule
+
+_UNTIMED_STEPS = 2  # the first ones allocate memory and choose kernels
+_SECONDS_TO_JUDGE, _STEPS_TO_JUDGE = 2.0, 20
+_STEPS_PER_INFERENCE = 0.4  # an image costs this share of a training image to validate, until that is measured
+
+
+class Progress(Callback):
+    def __init__(self, schedule: Schedule, history: History, shows_steps: bool) -> None:
+        self.schedule, self.history, self.shows_steps = schedule, history, shows_steps
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        title = f"Epoch {trainer.current_epoch + 1}/{self.schedule.epochs}"
+        is_shown = self.shows_steps and trainer.is_global_zero
+        self._bar = progress_bar(title, int(trainer.num_training_batches), "step", disable=not is_shown)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._bar.update()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.close()
+        record, errors = self.history.records[-1], [record["val_mae"] for record in self.history.records]
+        mae = record["val_mae"]
+        is_best = mae is not None and mae <= min(error for error in errors if error is not None)
+        if trainer.is_global_zero:
+            say(
+                f"Epoch {record['epoch']}/{self.schedule.epochs}  loss {record['train_loss']:.3f}"
+                f"{'' if mae is None else f'  val MAE {mae:.3f}'}  "
+                f"{record['images_per_second']:,.0f} images/s{'  (best)' * is_best}"
+            )
+
+
+@dataclass
+class Deadline:
+    at: float  # when the last step must have been validated, by `time.time`
+    on_settled: Callable[[], None]
+
+
+class Pace(Callback):
+    """Says early how long the run will take. With a deadline, it sets the schedule's length as the warm-up ends."""
+
+    def __init__(
+        self, schedule: Schedule, validation_steps: float, closing_steps: float, deadline: Deadline | None
+    ) -> None:
+        """The work of one validation, and of all that follows training, is given in training steps' worth of images."""
+        self.schedule, self.deadline = schedule, deadline
+        self._validation_steps, self._closing_steps = validation_steps, closing_steps
+        self._step_seconds: list[float] = []
+        self._pauses: list[float] = []  # between epochs
+        self._last_step, self._has_spoken = 0.0, False
+
+    def on_train_batch_end(self, trainer: Trainer, _: LightningModule, outputs: Any, __: Any, index: int) -> None:
+        step, schedule = trainer.global_step, self.schedule
+        if self._has_spoken or (index + 1) % trainer.accumulate_grad_batches:
+            return
+        if step % 10 == 0:
+            outputs["loss"].item()  # a GPU runs behind the host
+        now = time.time()
+        starts_epoch = index < trainer.accumulate_grad_batches and schedule.steps_per_epoch > 1
+        if self._last_step:
+            (self._pauses if starts_epoch else self._step_seconds).append(now - self._last_step)
+        self._last_step = now
+        timed = self._step_seconds[_UNTIMED_STEPS:] or self._step_seconds[-1:]
+        is_enough = sum(timed) > _SECONDS_TO_JUDGE or len(timed) >= _STEPS_TO_JUDGE or step >= schedule.steps
+        if not timed or not (step >= schedule.warmup_steps if self.deadline else is_enough):
+            return
+        per_step = statistics.fmean(timed)
+        pause = (
+            statistics.fmean(self._pauses) - per_step
+            if self._pauses
+            else per_step * _STEPS_PER_INFERENCE * self._validation_steps
+        )
+        per_step += max(0, pause) / schedule.steps_per_epoch
+        if self.deadline and step == schedule.warmup_steps:
+            schedule.steps = step + max(step, math.floor((self.deadline.at - now - pause) / per_step))
+            self.deadline.on_settled()
+        seconds = (schedule.steps - step) * per_step + self._closing_steps * _STEPS_PER_INFERENCE * per_step + 1
+        self._has_spoken = True
+        if trainer.is_global_zero:
+            say(f"Expect about {_duration(seconds)} more, for {schedule.steps:,} steps in all.")
+
+
+def _duration(seconds: float) -> str:
+    """
+    >>> _duration(42), _duration(200), _duration(9000)
+    ('42 s', '3.3 min', '2.5 h')
+    """
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.2g} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

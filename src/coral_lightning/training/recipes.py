@@ -1,0 +1,96 @@
+"""Filling in the keys that the user left open. The choices depend on the data, never on the hardware."""
+
+import math
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from coral_lightning.configuration.overrides import CONF
+from coral_lightning.errors import UserError
+from coral_lightning.models.weight_files import read_weight_file
+from coral_lightning.runs.spec import ModelSpec
+from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
+from coral_lightning.training.plan import power_of_two_batch
+
+AUTO, LITE = "auto", "resnet18_lite"
+_EPOCHS, _MIN_STEPS = 10, 300
+_LITE_EPOCHS, _LITE_MIN_STEPS, _LITE_RUN_STEPS = 8, 150, 250
+_INIT_SHARE = 0.25  # of the usual length
+_EPOCHS_THAT_REPAY_AUGMENTING = 4
+
+
+def complete(settings: TrainSettings, images: int, ancestor: ModelSpec | None = None) -> TrainSettings:
+    """A copy with no open key. `images` is about how many there are to train on. Completing twice changes nothing."""
+    settings = deepcopy(settings)
+    backbone, optimizer = settings.backbone, settings.optimizer
+    if not isinstance(backbone.pretrained, bool | str):
+        raise UserError(f"backbone.pretrained={backbone.pretrained} must be true, false or a weights file.")
+    if ancestor:
+        _follow(settings, ancestor)
+    if not backbone.name:
+        raise UserError("backbone=timm needs a model, such as backbone.name=convnext_tiny.fb_in22k.")
+    if backbone.name == AUTO:
+        use_backbone(settings, _default_backbone(settings))
+    settings.image_size = settings.image_size or backbone.image_size or 120
+    if optimizer.epochs is not None and optimizer.min_steps is not None and settings.augment is not None:
+        return settings
+
+    is_lite, share = backbone.stages is not None, _INIT_SHARE if ancestor else 1
+    if optimizer.epochs is None:
+        optimizer.epochs = math.ceil(share * (_LITE_EPOCHS if is_lite else _EPOCHS))
+    if optimizer.min_steps is None:
+        optimizer.min_steps = math.ceil(share * (_LITE_MIN_STEPS if is_lite else _MIN_STEPS))
+    epochs = settings.trainer.get("max_epochs") or optimizer.epochs
+    if settings.batch_size is None and settings.trainer.get("devices") == 1 and settings.trainer.get("num_nodes") == 1:
+        # A lite backbone learns most from many small steps. Any other is held to what a laptop's memory takes.
+        fitting = 128 * (120 / settings.image_size) ** 2
+        wanted = math.sqrt(epochs * images / _LITE_RUN_STEPS * 16) if is_lite else min(images / 32, fitting)
+        settings.batch_size = power_of_two_batch(wanted)
+    if settings.augment is None:
+        is_short = is_lite and settings.dataset.faces and 0 < epochs < _EPOCHS_THAT_REPAY_AUGMENTING
+        settings.augment = "light" if is_short else True
+    return settings
+
+
+def use_backbone(settings: TrainSettings, choice: str) -> None:
+    """As `backbone=CHOICE` would, but keys that are already set win."""
+    for key, value in _backbone_file(choice).items():
+        if getattr(settings.backbone, key) in (None, AUTO):
+            setattr(settings.backbone, key, value)
+
+
+def _backbone_file(choice: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(CONF / "backbone" / f"{choice}.yaml"))
+
+
+def _default_backbone(settings: TrainSettings) -> str:
+    weights = settings.backbone.pretrained
+    if isinstance(weights, str) and Path(weights).is_file():
+        return "resnet34" if "layer1.2.conv1.weight" in read_weight_file(Path(weights)) else LITE
+    return LITE if weights and settings.dataset.name not in FACE_SET_NAMES else "resnet34"
+
+
+def _follow(settings: TrainSettings, ancestor: ModelSpec) -> None:
+    """`init` fixes the backbone and the image size. The latter is also how its training images are recognised."""
+    before, backbone = ancestor.architecture, settings.backbone
+    kept = {
+        ("backbone", "backbone.name"): (backbone.name, before.backbone),
+        ("image_size", "backbone.image_size"): (settings.image_size, before.image_size),
+        ("backbone.pretrained",): (isinstance(backbone.pretrained, str), False),
+    }
+    for keys, (given, needed) in kept.items():
+        if settings.is_given(*keys) and given not in (needed, AUTO):
+            raise UserError(f"init brings its own backbone, weights and image size, so drop {keys[0]}.")
+    if (backbone.name, backbone.stages) != (before.backbone, before.stages):
+        for key in ("lr", "head_lr_factor", "frozen"):
+            if not settings.is_given(f"backbone.{key}"):
+                setattr(backbone, key, None)
+        for file in sorted((CONF / "backbone").glob("*.yaml")):
+            if list(map(_backbone_file(file.stem).get, ("name", "stages"))) == [before.backbone, before.stages]:
+                use_backbone(settings, file.stem)
+    backbone.name, backbone.stages, backbone.normalize = before.backbone, before.stages, before.normalize
+    settings.image_size = before.image_size
+    if not settings.is_given("head", "head.name", "head.ordered"):
+        settings.head.name, settings.head.ordered = before.head, before.ordered

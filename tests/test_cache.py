@@ -1,0 +1,80 @@
+import os
+import shutil
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import noise_image
+
+from coral_lightning.data.cache import open_cache
+from coral_lightning.data.images import Preprocessing
+
+STEPS = Preprocessing(size=16, stored=16)
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.setenv("CORAL_CACHE_DIR", str(tmp_path / "cache"))
+    return [noise_image(tmp_path / f"photos/{number}.bmp", number).name for number in range(100)]
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Opens the cache, compares it with the files, and says how many images it decoded, in any process."""
+    log, decode = tmp_path / "decoded", Preprocessing.decode
+
+    def counting(steps, source):
+        with log.open("a") as stream:
+            stream.write(".")
+        return decode(steps, source)
+
+    def call(names):
+        cache = open_cache(tmp_path / "photos", names, STEPS)
+        expected = [
+            STEPS.square(decode(STEPS, tmp_path / "photos" / name).image) for name in names if name not in cache.errors
+        ]
+        assert np.array_equal(cache.pixels[cache.slots], expected)
+        return len(log.read_text())
+
+    monkeypatch.setattr(Preprocessing, "decode", counting)
+    return call
+
+
+def test_runs_that_start_together_decode_each_image_once(files, check):
+    with ThreadPoolExecutor(3) as pool:
+        assert max(pool.map(check, [files[:30]] * 3)) == 30
+
+
+def test_only_new_and_changed_images_are_decoded_and_a_running_job_keeps_its_pixels(tmp_path, files, check):
+    running = open_cache(tmp_path / "photos", files[:90], STEPS).pixels
+    before, edited = running.copy(), tmp_path / "photos" / files[50]
+    assert check(files) == 100 and check(files[::2]) == 100
+    status = edited.stat()
+    os.utime(noise_image(edited, 999), ns=(status.st_atime_ns, status.st_mtime_ns))  # the same size and date
+    (tmp_path / "photos" / files[0]).unlink()
+    assert check(files[1:]) == 101 and np.array_equal(running, before)
+    assert [check(files), check(files)] == [102, 103]  # only the missing one is tried again
+    assert [file.stat().st_size for file in (tmp_path / "cache").rglob("pixels.u8")] == [99 * 16 * 16 * 3]
+
+
+def test_the_cache_is_private_and_forgets_a_folder_that_is_gone(tmp_path, files, check):
+    open_cache(shutil.copytree(tmp_path / "photos", tmp_path / "gone"), files, STEPS)
+    shutil.rmtree(tmp_path / "gone")
+    check(files)
+    assert len(list((tmp_path / "cache/images").iterdir())) == 1
+    assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (tmp_path / "cache").rglob("*"))
+
+
+@pytest.mark.parametrize("name", ["pixels.u8", "index.npz"])
+@pytest.mark.parametrize("damage", ["cut", "flip", "remove"])
+def test_a_damaged_cache_is_rebuilt(tmp_path, files, check, name, damage):
+    check(files)
+    (file,) = (tmp_path / "cache").rglob(name)
+    content = file.read_bytes()
+    (file.parent / ".pixels.u8.1.partial").touch()
+    if damage == "remove":
+        file.unlink()
+    else:
+        file.write_bytes(content[:900] + (b"" if damage == "cut" else b"\x55" * 9 + content[909:]))
+    assert check(files) == 200 and not list(file.parent.glob("*.partial"))
