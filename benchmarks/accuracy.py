@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.measuring import (
@@ -20,15 +21,16 @@ RESNET, CONVNEXT = "resnet34.tv_in1k", "convnext_tiny.fb_in22k"
 SEEDS = (0, 1, 2)
 # Name: keys, and the pretrained weights that it needs.
 RECIPES = {
-    "scratch-10-epochs-cold-cache": (["experiment=scratch", "trainer.max_epochs=10"], None),
     "default": ([], RESNET),
+    "scratch-6-epochs-cold-cache": (["experiment=scratch", "trainer.max_epochs=6", "augment=light"], None),
+    "accurate": (["experiment=accurate"], CONVNEXT),
+    "scratch": (["experiment=scratch"], None),
+    "paper": (["experiment=paper"], None),
     "or_cnn": (["head=or_cnn"], RESNET),
     "cross_entropy": (["head=cross_entropy"], RESNET),
     "corn": (["head=corn"], RESNET),
-    "scratch": (["experiment=scratch"], None),
-    "accurate": (["experiment=accurate"], CONVNEXT),
-    "paper": (["experiment=paper"], None),
 }
+FIRST = list(RECIPES)[:2]
 MIRRORED = ("default", "scratch")
 ENSEMBLE = ("default", "accurate")
 
@@ -89,16 +91,19 @@ def scores(folders: list[Path]) -> list[str]:
     ]
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace, recipes: Sequence[str], seeds: Sequence[int] = SEEDS) -> None:
     rows, runs = [], {}
     with tempfile.TemporaryDirectory() as folder:
         use_fresh_cache(Path(folder))
-        for recipe in options.only:
-            runs[recipe] = [finish_run(recipe, seed, options, Path(folder)) for seed in SEEDS]
+        for recipe in recipes:
+            runs[recipe] = [finish_run(recipe, seed, options, Path(folder)) for seed in seeds]
             times = [float(file.read_text()) for file in (options.output / recipe).glob("*/seconds.txt")]
             rows.append([recipe, *scores(runs[recipe]), median_and_range(times) if times else "-"])
+            print(*rows[-1], sep=" | ", flush=True)
             if recipe in MIRRORED:
-                folders = [score_mirrored([member], member / "mirrored") for member in runs[recipe]]
+                folders = [
+                    score_mirrored([member], member.with_name(f"{member.name}-mirrored")) for member in runs[recipe]
+                ]
                 rows.append([f"{recipe}, flip=true", "-", *scores(folders)[1:], "-"])
         if set(ENSEMBLE) <= set(runs):
             members = [member for recipe in ENSEMBLE for member in runs[recipe]]
@@ -111,7 +116,7 @@ def run(options: argparse.Namespace) -> None:
 def main() -> None:
     options = parse_options(__doc__)
     print_hardware()
-    run(options)
+    run(options, options.only)
 
 
 if __name__ == "__main__":

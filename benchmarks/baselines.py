@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 import torch
-from coral_lightning.models.precision import has_fast_bf16
 from coral_pytorch.dataset import proba_to_label
 from coral_pytorch.layers import CoralLayer
 from coral_pytorch.losses import coral_loss
@@ -20,6 +19,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import models, transforms
 
+from coral_lightning.models.devices import has_fast_bf16
 from coral_lightning.parallel import usable_cores
 
 FIRST_AGE, AGES = 21, 40

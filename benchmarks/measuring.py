@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -30,16 +31,15 @@ def command(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", f"coral_lightning.{name}", *map(str, arguments)]
 
 
-def measure(arguments: list[str], must_succeed: bool = True) -> Measured:
+def measure(arguments: list[str], must_succeed: bool = True, env: dict[str, str] | None = None) -> Measured:
     with tempfile.TemporaryFile("w+") as log:
         started, peak = time.perf_counter(), 0
-        process = subprocess.Popen(arguments, stdout=log, stderr=log)
-        while True:
-            try:
-                status = process.wait(0.25)
-                break
-            except subprocess.TimeoutExpired:
-                peak = max(peak, _private_bytes(process.pid))
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | (env or {}))
+        waiting = threading.Thread(target=process.wait)  # a wait with a timeout would only poll
+        waiting.start()
+        while waiting.join(0.25) or waiting.is_alive():
+            peak = max(peak, _private_bytes(process.pid))
+        status = process.returncode
         seconds = time.perf_counter() - started
         log.seek(0)
         output = log.read()
@@ -58,8 +58,18 @@ def _private_bytes(pid: int) -> int:
     return total
 
 
-def train(run: Path, *keys: object) -> tuple[Measured, dict[str, Any]]:
-    measured = measure(command("train", *keys, f"hydra.run.dir={run}"))
+def first_release(work: Path) -> dict[str, str]:
+    """The environment in which commands run release 0.1.0, taken from this clone's history."""
+    folder = work / "release"
+    if not folder.exists():
+        folder.mkdir()
+        archive = subprocess.check_output(["git", "archive", "d2b2fa1", "src", "conf"], cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return {"PYTHONPATH": str(folder / "src")}
+
+
+def train(run: Path, *keys: object, env: dict[str, str] | None = None) -> tuple[Measured, dict[str, Any]]:
+    measured = measure(command("train", *keys, f"hydra.run.dir={run}"), env=env)
     for line in measured.output.splitlines():
         if "without acceleration" in line:  # the figures would pass for those of the fast path
             print(line, flush=True)

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from coral_lightning.models.precision import has_fast_bf16
 
 from benchmarks.measuring import (
     Measured,
@@ -33,6 +32,7 @@ from benchmarks.measuring import (
 from coral_lightning.data.cache import open_cache
 from coral_lightning.data.images import Preprocessing
 from coral_lightning.data.listing import walk_images
+from coral_lightning.models.devices import has_fast_bf16
 from coral_lightning.parallel import usable_cores
 from coral_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 from coral_lightning.runs.directory import RunDirectory
@@ -94,12 +94,12 @@ def training(work: Path, data: list[str]) -> None:
     print_comparison(f"Training, {len(files):,} images, {EPOCHS} epochs", results)
 
 
-def prediction(work: Path) -> None:
+def prediction(work: Path, trials: int) -> None:
     """Our rate is the whole command's, less the time that it takes on one image. Trials take turns."""
     folder = generate_images(work / "unlabelled", PREDICTED_IMAGES)
     files = sorted(folder.iterdir())
     results: dict[str, Trials] = defaultdict(lambda: Trials([], []))
-    for _ in range(TRIALS):
+    for _ in range(trials):
         for precision in ["fp32", "bf16"] if has_fast_bf16("cuda" if ON_GPU else "cpu") else ["fp32"]:
             keys = [f"model={work / 'runs/0'}", f"output={work / 'labels.csv'}", f"precision={precision}"]
             one, many = (measure(command("predict", *keys, f"input={place}")) for place in (files[0], folder))
@@ -175,7 +175,7 @@ def backbones(work: Path) -> None:
     print_table(["Training", "Batch", "images/s"], rows)
 
 
-def run(sections: Sequence[str] = SECTIONS, faces: Path | None = None) -> None:
+def run(sections: Sequence[str] = SECTIONS, faces: Path | None = None, trials: int = TRIALS) -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         use_fresh_cache(work)
@@ -186,7 +186,7 @@ def run(sections: Sequence[str] = SECTIONS, faces: Path | None = None) -> None:
         elif {"prediction", "commands"} & set(sections):
             train(work / "runs/0", *data, "trainer.max_steps=1")
         if "prediction" in sections:
-            prediction(work)
+            prediction(work, trials)
         if "commands" in sections:
             commands(work, faces)
         if "cache" in sections:

@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=500)
     options = parser.parse_args()
     predictor, random = load(options.run), np.random.default_rng(0)
-    root = Path(predictor.models[0].card.dataset["root"])
+    root = Path(predictor.description.provenances[0].dataset["root"])
     plain = pd.read_csv(options.run / "predictions.csv").sample(options.images, random_state=0)
     with tempfile.TemporaryDirectory() as folder:
         plain["photo"] = [f"{folder}/{number}.jpg" for number in range(len(plain))]

@@ -17,4 +17,5 @@ hydra:
       split         auto (test if the data marks one, else all), all, train, val, test
       by            columns to break the metrics down by (all with few values)
       embed_images  show the worst errors in report.html (false)
-      Also, as for predict: level, flip, precision, device, decoding, and a list as model
+      Also, as for predict: level, intervals, white_level, flip, precision, device, decoding, overwrite, plugins,
+      and a list or an ONNX file as model

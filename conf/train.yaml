@@ -57,13 +57,15 @@ hydra:
         coral-lightning train dataset=folder dataset.root=photos 'dataset.ranks=[none,mild,severe]'
         coral-lightning train dataset=table dataset.file=labels.csv dataset.group_column=patient
         coral-lightning train -m dataset=utkface head=coral,or_cnn,cross_entropy seed=0,1,2
+        coral-lightning train dataset=folder dataset.root=more-photos init=outputs/my-run time_budget=60
         coral-lightning train resume=outputs/my-run
 
       dataset     folder, table, utkface, morph2, afad, cacd, synthetic
-      backbone    resnet34, vgg16, inception_v3, convnext_tiny, tiny, timm (with backbone.name)
-      head        coral, or_cnn, cross_entropy, corn
-      experiment  paper, scratch, accurate, demo, smoke
+      backbone    auto, resnet18_lite, resnet34, vgg16, inception_v3, convnext_tiny, timm (with backbone.name) ...
+      head        coral, or_cnn, cross_entropy, corn, regression, soft_labels
+      experiment  fast, accurate, scratch, paper, demo, smoke
       logger      csv, tensorboard, wandb, mlflow, none
-      Also: seed, batch_size, image_size, trainer.max_epochs, trainer.devices, hydra.run.dir
+      Also: seed, batch_size, image_size, trainer.max_epochs, trainer.devices, callbacks=early_stopping,
+      dataset.pattern, dataset.fold, plugins, hydra.run.dir, overwrite
 
       To see every key: coral-lightning train dataset=folder --cfg job

@@ -85,6 +85,9 @@ def choose_hardware(options: dict[str, Any]) -> Hardware:
         number = devices[local % len(devices)] if isinstance(devices, list) and devices else local
         is_plain = options["accelerator"] == "auto" and devices == 1 and not number
         accelerator = choose_device("auto" if is_plain else f"cuda:{min(number, gpus - 1)}").type
+    if accelerator == "cpu" and gpus:
+        # Lightning makes torch trust the count of GPUs, and the optimiser would then call on one that does not work.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"
     if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun has already decided
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // devices
