@@ -35,7 +35,7 @@ def images(work: Path, count: int) -> list[object]:
     data, preparing = timed(prepare, settings, steps)
     cache, reopening = timed(open_cache, folder, data.table["path"].tolist(), steps)
     _, copies = timed(find_copies, cache.records["digest"], cache.records["signature"])
-    _, subjects = timed(find_subjects, data.table.assign(patient=0), data.table["picture"], True)
+    _, subjects = timed(find_subjects, data.table, data.table["picture"], True)
     figures = (cache.pixels.nbytes / 1e9, run.seconds, run.gigabytes, preparing, reopening, copies, subjects)
     return [f"{count:,}", *(f"{figure:.1f}" for figure in figures)]
 

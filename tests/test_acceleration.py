@@ -1,6 +1,7 @@
 import pytest
 import torch
 from helpers import same_weights
+from pytorch_lightning.plugins import MixedPrecision
 
 from coral_lightning import UserError
 from coral_lightning.models.architecture import Architecture
@@ -60,6 +61,8 @@ def test_a_compiled_network_computes_the_plain_function():
     loss, (pixels, ranks) = example()
     fast = acceleration.accelerate(loss, "compile", (pixels.flip(0), ranks), None)
     loss.network.head.linear.weight.data.mul_(2)
+    with torch.compiler.set_stance("fail_on_recompile"), MixedPrecision("bf16-mixed", "cpu").forward_context():
+        fast(pixels, ranks)
     for count in (8, 3):
         torch.testing.assert_close(
             fast(pixels[:count], ranks[:count]), loss(pixels[:count], ranks[:count]), atol=1e-3, rtol=1e-3

@@ -61,6 +61,9 @@ def table_at(root, name="labels.csv", **columns):
         "{label}/900{subject}{letter}.png",
         "{label}/IMG_{subject}_png.rf.{hash}.jpg",
         "{label}/{label}_leaf {subject} ({view}).png",
+        "{label}/{side}_apple{subject}.png",
+        "{label}/0{subject}A{view}.png",
+        "{label}/{side}/{subject}.png",
     ],
 )
 def test_subjects_in_paths_stay_together(tmp_path, layout):
@@ -92,6 +95,7 @@ def test_a_column_that_repeats_is_a_subject_but_a_site_or_the_labels_name_is_not
     numbers = np.arange(90)
     files_at(tmp_path, paths := [f"{n}.png" for n in numbers])
     others = {
+        "weight": np.random.default_rng(0).integers(60, size=90),
         "site": numbers // 3 % 10,
         "sex": numbers % 2,
         "stage": [f"s{n // 3 % 9}" for n in numbers],
@@ -108,6 +112,18 @@ def test_subjects_above_the_grades_stop_with_a_pattern_that_works(tmp_path):
         OrdinalDataModule(tmp_path, "experiment=smoke")
     data = OrdinalDataModule(tmp_path, "experiment=smoke", *shlex.split(str(stop.value).splitlines()[1])).data
     assert data.scale.ranks == (0, 1, 2) and data.table.groupby("group")["split"].nunique().tolist() == [1] * 8
+
+
+@pytest.mark.parametrize(
+    "layout", ["batch{a}/{b}/{n}.png", "{c}/{word}/{n}.png", "{b}/{kind}/{a}{n}.png", "3+{b}/{n}.png"]
+)
+def test_folders_that_may_not_be_the_labels_or_the_images_stop(tmp_path, layout):
+    fields = [
+        {"a": n % 2, "b": n % 3, "c": n // 3, "word": "xyz"[n % 3], "kind": ["images", "masks"][n % 2]}
+        for n in range(18)
+    ]
+    with pytest.raises(UserError, match=r"dataset\.(pattern|ignore|ranks)="):
+        prepared(root=files_at(tmp_path, [layout.format(n=n, **row) for n, row in enumerate(fields)]))
 
 
 def test_a_pattern_reads_names_and_reports_what_does_not_match(tmp_path):
@@ -128,6 +144,8 @@ def test_a_users_split_is_honoured_at_any_level_under_any_name_and_in_separate_l
     (flat / "test.txt").write_text("".join(f"{n}.png {n % 2}\n" for n in range(12, 18)))
     for keys in (
         {"root": root},
+        {"root": files_at(tmp_path / "c", [path.replace("/t", "/seg_t") for path in paths])},
+        table_at(flat, "few.csv", path=names, label=labels, train=[split != "test" for split in splits]),
         table_at(root, path=paths, label=labels),
         table_at(flat, path=names, label=labels, part=splits),
         table_at(flat, "flag.csv", path=names, label=labels, is_test=[split == "test" for split in splits]),
@@ -200,3 +218,16 @@ def test_any_file_name_survives_a_run_and_its_resume(train, cli, tmp_path):
         not cli("train", f"resume={run}").error
         and not cli("predict", f"model={run}", f"input={root}", "output=p.csv").error
     )
+
+
+@pytest.mark.parametrize("placeholder", ["Unknown", "", "0"])
+def test_a_placeholder_id_is_no_subject_and_does_not_hide_the_real_ones(tmp_path, placeholder):
+    files_at(tmp_path, paths := [f"{n}.png" for n in range(100)])
+    ids = [f"p{n // 2}" if n < 40 else placeholder for n in range(100)]
+    data = prepared(**table_at(tmp_path, path=paths, label=np.arange(100) // 2 % 2, patient_id=ids))
+    assert "20 groups, and 60 images in none" in data.notes[0] and 17 <= len(data.split("test")) <= 23
+
+
+def test_subjects_too_few_to_split_stop_the_run(tmp_path):
+    with pytest.raises(UserError, match=r"too few or too uneven.*dataset.groups=none"):
+        prepared(root=files_at(tmp_path, [f"{n % 2}/patient{n % 3}/{n}.png" for n in range(30)]))

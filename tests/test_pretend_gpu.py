@@ -32,14 +32,11 @@ def test_resident_streamed_and_resumed_runs_all_equal_the_cpus(train, tmp_path, 
         assert rows_of(run / "predictions.csv") == rows_of(expected / "predictions.csv")
 
 
-def test_init_mirrors_and_a_time_budget(train, trained, tmp_path):
+def test_init_and_a_time_budget(train, trained, tmp_path):
     root = graded_folder(tmp_path / "photos", range(1, 11), 8, seed=5)
     with pretend_gpu():
-        run = train(f"init={trained}", "time_budget=1", "dataset.val_share=0.4", "embed_images=true", data=root)
-    assert (
-        metrics_of(run)["test"]["mae"] < metrics_of(run)["test"]["baseline_mae"]
-        and metrics_of(run)["training"]["flips"]
-    )
+        run = train(f"init={trained}", "time_budget=1", "embed_images=true", data=root)
+    assert metrics_of(run)["test"]["mae"] < metrics_of(run)["test"]["baseline_mae"]
 
 
 def test_predictions_flags_and_heat_maps(cli, trained, tmp_path):

@@ -1,9 +1,11 @@
 """fit, a stock Trainer, plugins, and starting from a trained model."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import files_at, graded_folder, metrics_of, model_of, rows_of, same_weights
+from helpers import blotches, files_at, graded_folder, metrics_of, model_of, rows_of, same_weights
+from PIL import Image
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -68,7 +70,7 @@ def test_a_users_own_loader(tmp_path):
     images = ranks[:, None, None, None] / 3 + torch.rand(60, 3, 16, 16, generator=torch.Generator().manual_seed(0)) / 3
     loader, module = (
         DataLoader(TensorDataset(images, ranks), 12),
-        OrdinalModule(["low", "mid", "high"], "backbone=tiny", "image_size=16"),
+        OrdinalModule(np.array(["low", "mid", "high"]), "backbone=tiny", "image_size=16"),
     )
     trainer = Trainer(max_epochs=12, default_root_dir=tmp_path, **QUIET)
     trainer.fit(module, loader, loader)
@@ -109,6 +111,30 @@ def test_init_never_tests_on_what_any_ancestor_learned_from(train, tmp_path):
     first, last = model_of(tmp_path / "0"), model_of(parent)
     assert last.spec.preprocessing.size == 24
     torch.testing.assert_close(*(list(model.network.parameters()) for model in (first, last)))
+
+
+def test_init_knows_a_subjects_lone_new_image_and_a_copy_whose_original_is_gone(train, tmp_path):
+    paths = [f"{n // 2 % 2}/s{n // 2}/{n % 2}.png" for n in range(60)]
+    parent = train("trainer.max_steps=1", data=files_at(tmp_path / "old", paths), name="parent")
+    for number, row in enumerate(row for row in rows_of(parent / "splits.csv") if row["split"] != "test"):
+        blotches(tmp_path / "new" / row["path"].rpartition("/")[0] / "later.png", 100 + int(row["group"][1:]))
+        Image.open(tmp_path / "old" / row["path"]).save(tmp_path / f"new/{row['label']}/copy{number}.jpg", quality=90)
+    for number in range(20):
+        blotches(tmp_path / f"new/{number % 2}/fresh{number}.png", 200 + number)
+    run = train("trainer.max_steps=1", f"init={parent}", data="new")
+    assert {row["path"][2:7] for row in rows_of(run / "predictions.csv")} == {"fresh"}
+
+
+def test_fit_loses_no_file_of_the_users_and_no_run_to_a_typo(train, tmp_path):
+    (tmp_path / "data.jsonl").write_text("mine")
+    with pytest.raises(UserError, match="already holds"):
+        train(data=pd.DataFrame({"path": ["a.png"], "label": [1]}), name=".")
+    run = train("trainer.max_steps=1")
+    before = {file: file.read_bytes() for file in run.glob("[!.]*.*")}
+    with pytest.raises(UserError, match="no folder"):
+        train("overwrite=true", data="phtoos")
+    assert before == {file: file.read_bytes() for file in run.glob("[!.]*.*")}
+    assert (tmp_path / "data.jsonl").read_text() == "mine"
 
 
 def test_init_moves_to_a_new_scale_and_refuses_what_it_cannot_keep(train, trained, tmp_path):

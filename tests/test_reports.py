@@ -72,4 +72,4 @@ def test_folds_are_pooled_compared_fairly_and_searched_for_wrong_labels(cli, tmp
     assert not cli("report", "runs=runs", "output=out").error
     assert {row["path"] for row in rows_of(tmp_path / "out/suspects.csv")[:2]} == {"2/0_0.png", "2/0_1.png"}
     shutil.rmtree("runs/5")
-    assert "missing the folds [2]" in cli("report", "runs=runs", "output=out").out
+    assert "missing fold 2," in cli("report", "runs=runs", "output=out").out

@@ -14,7 +14,6 @@ from helpers import (
     same_weights,
     synthetic_root,
 )
-from PIL import Image
 from pytorch_lightning.callbacks import LambdaCallback
 
 from coral_lightning import OrdinalDataModule, UserError, load
@@ -118,7 +117,7 @@ def test_the_recipe_follows_the_data():
     assert complete(own, 99) == own and completed(1200, "dataset=folder", "backbone.lr=0.5").backbone.lr == 0.5
     paper = completed(1200, "dataset=folder", "experiment=paper")
     assert (paper.backbone.name, paper.batch_size, paper.optimizer.epochs) == ("resnet34.tv_in1k", 256, 200)
-    assert [choose_batch_size(None, images, 1) for images in (108, 11_832)] == [16, 256]
+    assert [choose_batch_size(TrainSettings(), images, 1) for images in (108, 11_832)] == [16, 256]
     assert make_schedule(TrainSettings(), batches=7).steps == 301
     assert preprocessing_for(DatasetSettings(margin=True), 299).stored == 320
 
@@ -180,19 +179,6 @@ def test_a_lite_backbone_drops_its_last_stage_and_leaves_its_first_as_it_was(tra
         name.split(".")[0] for name in after if not torch.equal(after[name], weights[name])
     }
     assert unchanged == {"conv1", "bn1", "layer1"} and not any(name.startswith("layer4") for name in after)
-
-
-def test_only_mirrors_that_keep_the_label_are_turned_on(train, tmp_path):
-    """The grade is which way a gradient runs, from left to right."""
-    random = np.random.default_rng(0)
-    for number in range(150):
-        ramp = (number % 3 - 1) * np.linspace(-90, 90, 16)
-        (tmp_path / f"ramps/{number % 3}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray((128 + ramp + random.normal(0, 8, (16, 16))).astype(np.uint8)).save(
-            tmp_path / f"ramps/{number % 3}/{number}.png"
-        )
-    metrics = metrics_of(train("image_size=16", "dataset.val_share=0.25", "trainer.max_epochs=12", data="ramps"))
-    assert metrics["training"]["flips"] == ["flip_vertical"] and metrics["test"]["mae"] < 0.1
 
 
 def test_a_time_budget_finishes_its_schedule_and_can_be_repeated(train):

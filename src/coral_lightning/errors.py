@@ -54,6 +54,10 @@ def require_extra(extra: str, *modules: str) -> None:
         )
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
 def explain(error: UserError | OSError) -> str:
     if isinstance(error, UserError):
         return str(error)

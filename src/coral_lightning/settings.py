@@ -17,7 +17,6 @@ def as_list(value: Any) -> list[Any]:
 class AugmentSettings:
     flip: bool = False
     flip_vertical: bool = False
-    try_flips: bool = False  # turn on the mirrors that prove harmless on the validation images
     shift: float = 0.0  # share of the width, either way
     min_scale: float = 1.0  # smallest share of the width that a random zoom keeps
     rotation: float = 0.0  # degrees, either way

@@ -1,7 +1,6 @@
 """Cropping and augmenting a whole batch on its device, each image with its own draw."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,8 +25,8 @@ def chosen_augmentation(settings: AugmentSettings, switch: object) -> AugmentSet
     check_augment(settings)
     require_choice("augment", str(switch).lower(), ["true", "false", "light"])
     if switch == "light":
-        return AugmentSettings(settings.flip, settings.flip_vertical, settings.try_flips, settings.shift)
-    return replace(settings) if switch else AugmentSettings()
+        return AugmentSettings(settings.flip, settings.flip_vertical, settings.shift)
+    return settings if switch else AugmentSettings()
 
 
 def augment(pixels: Tensor, draws: Tensor, size: int, settings: AugmentSettings) -> Tensor:

@@ -22,6 +22,7 @@ _ALWAYS_A_COPY, _NEVER_A_COPY = 2e-4, 0.05
 _BRIGHTNESS_DRIFT, _CONTRAST_DRIFT = 3.0, 0.1  # how far saving moves the grey level, and the logarithm of the norm
 _CROWD = 8  # the neighbour whose distance shows how alike unrelated images are
 _BLOCK, _SORTINGS = 512, 5
+_SKETCH_BITS, _BITS_APART = 128, 4
 
 
 def signature(image: Image.Image) -> np.ndarray:
@@ -54,6 +55,19 @@ def copy_pairs(signatures: np.ndarray) -> np.ndarray:
     limit = (usual * (usual / 2).clip(0.012, 0.1)).clip(_ALWAYS_A_COPY, _NEVER_A_COPY)
     has_same_tone = (np.abs(np.diff(signatures[:, _PATTERN:][pairs], axis=1)) <= 1).all((1, 2))
     return pairs[distance < np.where(has_same_tone, limit, _ALWAYS_A_COPY)]
+
+
+def sketches(signatures: np.ndarray) -> np.ndarray:
+    """128 bits for each image: enough to know a copy again, and too few to show the image."""
+    directions = np.random.RandomState(0).normal(size=(_PATTERN, _SKETCH_BITS)).astype(np.float32)  # never changes
+    return np.packbits(_unit(signatures) @ directions > 0, axis=1)
+
+
+def resemble(new: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Whether each new sketch is within a few bits of a known one."""
+    first, second = (np.unpackbits(part).reshape(-1, _SKETCH_BITS) * np.float32(2) - 1 for part in (new, known))
+    blocks = np.array_split(first, 1 + len(first) // _BLOCK)
+    return np.concatenate([(block @ second.T).max(1, initial=0) for block in blocks]) >= _SKETCH_BITS - 2 * _BITS_APART
 
 
 def _unit(signatures: np.ndarray) -> np.ndarray:

@@ -8,9 +8,12 @@ from PIL import Image
 from pydicom import pixels
 
 from coral_lightning.data.depth import Deep
+from coral_lightning.data.names import is_placeholder
 from coral_lightning.digests import digest
+from coral_lightning.errors import BadImage
 
 _FAR = 10**9
+_AIR = 1024  # Hounsfield units below water, where a CT scanner's 12 bits begin
 
 
 def read_dicom(stream: IO[bytes]) -> tuple[Image.Image | Deep, int]:
@@ -19,7 +22,9 @@ def read_dicom(stream: IO[bytes]) -> tuple[Image.Image | Deep, int]:
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
     patient = str(dataset.get("PatientID") or "").strip()
-    return _picture(dataset, pixels.pixel_array(dataset, index=0)), digest(patient.encode()) if patient else 0
+    return _picture(dataset, pixels.pixel_array(dataset, index=0)), 0 if is_placeholder(patient) else digest(
+        patient.encode()
+    )
 
 
 def _picture(dataset: pydicom.Dataset, stored: np.ndarray) -> Image.Image | Deep:
@@ -37,8 +42,11 @@ def _picture(dataset: pydicom.Dataset, stored: np.ndarray) -> Image.Image | Deep
             black, white = pixels.apply_voi_lut(np.array([-_FAR, _FAR]), dataset).astype(float)
             shown = (pixels.apply_voi_lut(values, dataset) - black) / (white - black)
         return Deep(shown.clip(0, 1), is_inverted, declared_white=1.0)
-    # With no window, a header's 16 bits may hold any depth, so that is left to the dataset's white level.
-    is_declared = bits < 16 and "ModalityLUTSequence" not in dataset
-    if is_declared:
+    if dataset.get("Modality") == "CT":
+        return Deep((values + _AIR).clip(min=0), is_inverted, declared_white=4095.0)
+    if (stored < 0).mean() > 0.01:
+        raise BadImage("holds negative values and has no window; set WindowCenter and WindowWidth")
+    if bits < 16 and "ModalityLUTSequence" not in dataset:  # the whole range is shown, so a rescale changes nothing
         return Deep(stored.clip(min=0), is_inverted, declared_white=2.0 ** (bits - dataset.PixelRepresentation) - 1)
+    # A header's 16 bits may hold any depth, so that is left to the dataset's white level.
     return Deep((values - min(0, float(dataset.get("RescaleIntercept") or 0))).clip(min=0), is_inverted)

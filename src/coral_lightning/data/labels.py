@@ -12,7 +12,9 @@ from coral_lightning.data.tables import parse_number, refuse_ambiguous_numbers
 from coral_lightning.errors import UserError, listing, paste
 from coral_lightning.ordinal.scale import MAX_RANKS, Scale
 
-_NUMBER_IN_WORDS = re.compile(r"(?:(?<![\w.])-)?\d*\.?\d+")
+GRADE_NAME = re.compile(r"(grade|stage|level|class|score|severity|mayo|kl)[ _-]?[\d.]+", re.IGNORECASE)
+_RANGE = re.compile(r"[<>]?=? ?[\d.]+( ?(-|\N{EN DASH}|to) ?[\d.]+|\+)?|[(\[][\d.]+ ?[,-] ?[\d.]+[)\]]")
+_NUMBER_IN_WORDS = re.compile(r"(?:(?<![a-zA-Z\d.])-)?\d*\.?\d+")
 
 
 def label_key(text: str) -> float | str:
@@ -79,6 +81,8 @@ def _stepped_scale(low: float, high: float, step: float) -> Scale:
         raise UserError(
             f"dataset.step={step} must be positive, and cut {low:g} to {high:g} into under {MAX_RANKS:,} ranks."
         )
+    if round(low / step) == round(high / step):
+        raise UserError(f"dataset.step={step:g} is too large for labels from {low:g} to {high:g}.")
     return Scale.of_numbers(round(step * count, 10) for count in range(round(low / step), round(high / step) + 1))
 
 
@@ -101,11 +105,10 @@ def _numbers_in(text: str) -> tuple[float, float]:
 
 
 def _numbers_give_the_order(labels: list[str]) -> bool:
-    """True of ranges, and of names that differ in a number alone. Not of 5 mm and 1 cm, or of 1,5 and 1,25."""
-    letters = {re.sub(r"[\W\d_]", "", label.lower()) for label in labels}
-    spans = set(map(_numbers_in, labels))
-    has_comma = any(re.search(r"^[^(\[]*\d,\d", label) for label in labels)
-    return len(letters) == 1 and len(spans) == len(labels) and min(spans)[0] > -math.inf and not has_comma
+    """True of ranges, and of one word for a grade with a number. Not of 5 mm and 1 cm, batch2, or Gleason's 3+4."""
+    words = {match[1].lower() if (match := GRADE_NAME.fullmatch(label)) else "" for label in labels}
+    are_alike = all(map(_RANGE.fullmatch, labels)) or (len(words) == 1 and "" not in words)
+    return are_alike and len(set(map(_numbers_in, labels))) == len(labels)
 
 
 def _label_keys(table: pd.DataFrame) -> dict[str, float | str]:

@@ -49,7 +49,7 @@ class PathMatcher:
         files = self.below_root.get(name) or self.below_root.get(unquote(name.partition("?")[0]), [])
         if folder and files:
             written = folder.split("/")[::-1]
-            is_foreign = _FROM_ELSEWHERE.match(path)
+            is_foreign = _FROM_ELSEWHERE.match(path) and not self._names_in(path.rpartition("/")[0] + "/")
             shared = {}
             for file in files:
                 real = name_key(file).split("/")[-2::-1]

@@ -7,13 +7,14 @@ from coral_lightning.errors import UserError
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["train", "training", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "holdout"], "test"),
 }
 _FILLERS = "sets?|data|dataset|split|images?|imgs?|files|photos|pics"
 _SPLIT_WORD = "|".join(_SPLIT_WORDS)
 _SPLIT_NAME = re.compile(rf"(?:\w[.)] ?|\d+[ _-]|(?:{_FILLERS})[ _-]?)?({_SPLIT_WORD})[ _-]?(?:{_FILLERS})?")
+_PLACEHOLDER = re.compile(r"unknown|anon|anonym\D*|missing|none|null|nan|n/?a|[-?]*")
 _FIELDS = ("label", "group", "split")
 
 
@@ -38,21 +39,35 @@ def split_mentioned(name: str) -> str:
     return splits.pop() if len(splits) == 1 else ""
 
 
+def is_placeholder(name: str) -> bool:
+    """Whether an id says only that the subject is not known."""
+    return bool(_PLACEHOLDER.fullmatch(name.strip().lower()))
+
+
 def split_of_path(path: str) -> str:
     """The split of the innermost folder that is named like one, or ""."""
     return next(filter(None, map(split_named, path.split("/")[-2::-1])), "")
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """Search a path with the result. Each field and `*` takes as little text as it can.
+    """Search a path with the result. A `*` takes as much text as it can, and so does a group that a field follows.
 
     >>> compile_pattern("{group}/Stage {label}/*").search("photos/7/stage 2/a.png").groupdict()
     {'group': '7', 'label': '2'}
+    >>> compile_pattern("*_{label}.*").search("IMG_07_2.5.png")["label"]
+    '2.5'
+    >>> compile_pattern("{group}_{label}.*").search("P_1_0.png")["group"]
+    'P_1'
     """
     parts = re.split(r"(\{[^{}]*\}|\*+|\?)", pattern.replace("\\", "/").removeprefix("./"))
     fields = [part[1:-1] for part in parts[1::2] if part.startswith("{")]
     if not fields or len(set(fields)) < len(fields) or not set(fields) <= set(_FIELDS):
         raise UserError(f"dataset.pattern={pattern} must hold {{label}}, {{group}} or {{split}}, each at most once.")
+    tokens = parts[1::2]
+    for place, (token, following) in enumerate(zip(tokens, [*tokens[1:], ""], strict=True)):
+        text = {"{label}": r"-?\d*\.\d+|[^/]+?", "{group}": "[^/]+" if following[:1] == "{" else "[^/]+?"}.get(
+            token, "[^/]+?"
+        )
+        parts[2 * place + 1] = {"*": "[^/]*", "?": "[^/]"}.get(token[0], f"(?P<{token[1:-1]}>{text})")
     parts[::2] = map(re.escape, parts[::2])
-    parts[1::2] = [{"*": "[^/]*?", "?": "[^/]"}.get(part[0], f"(?P<{part[1:-1]}>[^/]+?)") for part in parts[1::2]]
     return re.compile(rf"(?:^|/){''.join(parts)}\Z", re.IGNORECASE)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from coral_lightning.data.cache import ImageCache, open_cache
+from coral_lightning.data.copies import sketches
 from coral_lightning.data.depth import PROVISIONAL_WHITE, white_level_for
 from coral_lightning.data.images import MISSING, Preprocessing
 from coral_lightning.data.labels import label_values, scale_from_labels, scale_from_ranks
@@ -17,7 +18,7 @@ from coral_lightning.data.provenance import Provenance
 from coral_lightning.data.sources import read_source
 from coral_lightning.data.sources.source import Source
 from coral_lightning.data.splits import assign_splits, count_leaks
-from coral_lightning.data.subjects import find_copies, find_subjects, link
+from coral_lightning.data.subjects import find_copies, find_subjects, link, possible_groups
 from coral_lightning.digests import digest, text_digests
 from coral_lightning.errors import UserError, listing, require_choice
 from coral_lightning.files import as_written
@@ -104,18 +105,22 @@ def prepare(
         usable, cache = load_images(source.root, table, preprocessing, settings.skip_bad)
         dim = int((peaks < white / 8).sum())
         notes.append(
-            f"Deep images are scaled so that {white:g} is white (dataset.white_level)."
+            f"Deep images are scaled so that {white:.0f} is white (dataset.white_level)."
             + (f" {dim:,} images stay below an eighth of that." if dim else "")
         )
 
     if cache.errors and follows_labels:  # a label that only skipped rows carry is no rank
         scale = scale_from_labels(usable, settings.step)
     usable = usable.assign(rank=scale.indices(usable["value"].to_numpy()), given_split=usable["split"])
-    usable = with_units(usable, cache, settings, source.names_show_subjects, notes)
     if stored_splits is not None:
         usable["split"] = _stored_splits(usable, stored_splits, source.root)
-    else:
-        usable["split"] = assign_splits(usable.assign(seen=ancestor.seen_in(usable) if ancestor else ""), settings)
+    usable = with_units(usable, cache, settings, source.names_show_subjects, notes)
+    if stored_splits is None:
+        seen: Any = ""
+        if ancestor:
+            others = possible_groups(usable, source.names_show_subjects) if settings.groups == "auto" else []
+            seen = ancestor.seen_in(usable, [usable["group"], *others])
+        usable["split"] = assign_splits(usable.assign(seen=seen), settings)
     notes += _split_notes(usable, scale)
     return PreparedData(
         source.root, usable, scale, preprocessing, cache.pixels, cache.errors, source.excluded, (*notes,)
@@ -139,7 +144,10 @@ def load_images(
         lines = listing([f"{path}: {reason}" for path, reason in bad.items()], most=10 if is_all else 50)
         raise UserError(f"{len(bad):,} of {len(paths):,} images under {root} cannot be used:\n{lines}\n{remedy}")
     usable = table[[path not in bad for path in paths]].reset_index(drop=True)
-    return usable.assign(slot=cache.slots, digest=cache.records["digest"]), cache
+    facts = {name: cache.records[name] for name in ("digest", "patient")}
+    return usable.assign(
+        slot=cache.slots, **facts, sketch=list(map(bytes, sketches(cache.records["signature"])))
+    ), cache
 
 
 def with_units(
@@ -155,10 +163,10 @@ def with_units(
     if not groups.any():
         keys = []
         if settings.groups == "auto":
-            columns = table if settings.group_column is not None else table[["path", "label", "rank"]]
-            groups, keys = find_subjects(
-                columns.assign(patient=cache.records["patient"]), pd.Series(pictures), use_paths
+            columns = (
+                table if settings.group_column is not None else table[["path", "label", "rank", "split", "patient"]]
             )
+            groups, keys = find_subjects(columns, pd.Series(pictures), use_paths)
             hint = "If a subject has several images, name it with dataset.group_column or dataset.pattern"
             if not keys:
                 notes.append(
@@ -168,8 +176,9 @@ def with_units(
                 notes.append(f"Few images seem to share a subject. {hint}.")
     if keys:
         count = groups[groups != ""].nunique()
-        undo = "" if table["group"].any() else " dataset.groups=none turns this off."
-        notes.append(f"Subjects are told by {' and '.join(keys)}: {count:,} groups.{undo}")
+        alone = f", and {lone:,} images in none" if (lone := (groups == "").sum()) else ""
+        undo = "" if table["group"].any() else " If these are not the subjects, name them or set dataset.groups=none."
+        notes.append(f"Kept together by {' and '.join(keys)}: {count:,} groups{alone}.{undo}")
     sizes = np.bincount(pictures)
     if copies := int((sizes > 1).sum()):
         notes.append(

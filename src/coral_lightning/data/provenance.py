@@ -1,10 +1,12 @@
 """What a model was trained and judged on. It holds digests of images and groups, never their names or pixels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from coral_lightning.data.copies import resemble
 from coral_lightning.digests import text_digests
 
 if TYPE_CHECKING:
@@ -28,16 +30,20 @@ class Provenance:
     validation_groups: np.ndarray = field(default_factory=_no_digests)
     test_images: np.ndarray = field(default_factory=_no_digests)
     test_paths: np.ndarray = field(default_factory=_no_digests)
+    sketches: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))  # of the images learned from
 
-    def seen_in(self, table: "pd.DataFrame") -> np.ndarray:
-        """For each row, the split in which the model met its image or its group, or ""."""
-        images, groups = table["digest"].to_numpy(), text_digests(table["group"].tolist())
+    def seen_in(self, table: "pd.DataFrame", groups: Sequence["pd.Series"]) -> np.ndarray:
+        """For each row, the split in which the model met its image, a copy of it or any of its `groups`; or ""."""
+        images, names = table["digest"].to_numpy(), [text_digests(values.tolist()) for values in groups]
         met = [
-            np.isin(images, self.training_images) | np.isin(groups, self.training_groups),
-            np.isin(images, self.validation_images) | np.isin(groups, self.validation_groups),
+            np.isin(images, self.training_images) | np.isin(names, self.training_groups).any(0),
+            np.isin(images, self.validation_images) | np.isin(names, self.validation_groups).any(0),
             np.isin(images, self.test_images),
         ]
-        return np.select(met, ["train", "val", "test"], "")
+        seen = np.select(met, ["train", "val", "test"], "")
+        new = np.flatnonzero(seen == "")
+        seen[new[resemble(_sketches(table.iloc[new]), self.sketches)]] = "train"
+        return seen
 
     @staticmethod
     def of(
@@ -59,4 +65,11 @@ class Provenance:
             validation_groups=np.union1d(text_digests(set(val["group"]) - {""}), before.validation_groups),
             test_images=test["digest"].to_numpy(),
             test_paths=text_digests(test["path"].tolist()),
+            sketches=np.unique(
+                np.r_[_sketches(train), _sketches(val), before.sketches].reshape(-1, 16), axis=0
+            ).ravel(),
         )
+
+
+def _sketches(table: "pd.DataFrame") -> np.ndarray:
+    return np.frombuffer(b"".join(table["sketch"]), np.uint8)

@@ -16,10 +16,19 @@ from scipy.sparse.csgraph import connected_components
 from coral_lightning.data.copies import copy_pairs
 from coral_lightning.data.labels import label_key
 from coral_lightning.data.listing import has_image_extension
+from coral_lightning.data.names import is_placeholder
 from coral_lightning.data.sources.source import ATTRIBUTE, group_key
+from coral_lightning.errors import UserError
 
-_SUBJECT_WORDS = re.compile(r"patient|subject|person|participant|specimen|\bcase|\bmrn\b|\bpid\b", re.IGNORECASE)
+_SUBJECT = "(patient|subject|person|participant|specimen|case|mrn|pid)"
+_SUBJECT_COLUMN = re.compile(rf"(\w+ )?{_SUBJECT} ?(id|no|nr|num|number|name|code|key|uid|ref)?")
+_SUBJECT_FOLDER = re.compile(rf"{_SUBJECT}[ _-]?\w*\d")
 _NAME_PARTS = re.compile(r"[\s_.()-]+|(?<=\d)(?=[a-z]{1,5}$)")
+_NAME_PIECES = [
+    re.compile(r"(?<![^_])(?![a-f\d]{6})[a-z]+\d{2,}(?![^_])"),  # front_apple07, but no hash
+    re.compile(r"^(?![a-f\d]{8})(\d{2,}(?=[a-z])|[a-z]{2,}(?=\d))"),  # 001A10, anna2
+    re.compile(r"[a-z]{3,}_\d{3,}$"),  # aug_IMG_0001 beside IMG_0001
+]
 _MOST_NAME_PARTS = 4
 # The fewest groups, counted as if they were of equal size, that a key may leave.
 _FEWEST_IF_NAMED, _FEWEST, _FEWEST_IF_DOUBTFUL = 3.5, 7, 30
@@ -32,6 +41,7 @@ class _Key:
     values: pd.Series  # "" where an image has none
     is_named: bool = False  # its name says that it is a subject
     is_column: bool = False
+    is_weak: bool = False  # tried only if nothing else shows subjects
 
 
 def find_copies(digests: np.ndarray, signatures: np.ndarray) -> np.ndarray:
@@ -56,16 +66,23 @@ def find_subjects(table: pd.DataFrame, pictures: pd.Series, use_paths: bool) -> 
     """Each image's group, or "", and a description of each key that was used."""
     units, used = np.arange(len(table)), list[str]()
     names = pd.Series("", table.index, dtype=object)
-    keys = [*_column_keys(table), *(_path_keys(table) if use_paths else [])]
-    for key in sorted(keys, key=lambda key: (not key.is_named, key.is_column)):
+
+    def promise(key: _Key) -> tuple:
+        """A subject's images tend to share their label; those of one weight or one date do not."""
+        return not key.is_named, key.is_weak, -round(_agreement(key.values, table["rank"]), 1), key.is_column
+
+    for key in sorted(_keys(table, use_paths), key=promise):
+        has_subjects = (np.bincount(units)[units] > 1).mean() > 0.5
+        if has_subjects and key.is_weak:
+            break
         values = key.values
         if not key.is_named:  # such as IMG, or "unknown"
             counts = values.value_counts()
             values = values.mask(values.isin(counts.index[counts > max(2, len(table) / 4)]), "")
-        if not (key.is_named or values[values != ""].duplicated().any()):
+        if values[values != ""].nunique() < 2 or not (key.is_named or values[values != ""].duplicated().any()):
             continue
         merged = link(units, values)
-        is_doubtful = key.is_column and bool(used)  # beside a subject, it is rather a site or an age
+        is_doubtful = key.is_column and has_subjects  # beside a subject, it is rather a site or an age
         fewest = _FEWEST_IF_NAMED if key.is_named else _FEWEST_IF_DOUBTFUL if is_doubtful else _FEWEST
         adds = len(np.unique(merged)) < len(np.unique(units)) or (not used and key.is_named)
         if (
@@ -75,15 +92,37 @@ def find_subjects(table: pd.DataFrame, pictures: pd.Series, use_paths: bool) -> 
         ):
             units, names = merged, names.mask(names == "", values)
             used.append(key.description)
+        elif adds and key.is_named and not used and not table["split"].any():
+            raise UserError(
+                f"Subjects show in {key.description}, but they are too few or too uneven for a fair split. "
+                "To keep them apart all the same, name them with dataset.group_column or dataset.pattern. "
+                "Or set dataset.groups=none."
+            )
     # A unit that two keys have joined takes its first name.
     named = names[names != ""].sort_values()
     first = named.groupby(units[named.index]).first()
     return pd.Series(units, table.index).map(first).fillna("").astype(object), used
 
 
+def possible_groups(table: pd.DataFrame, use_paths: bool) -> list[pd.Series]:
+    """Every key with many values, repeated or not. A subject that an earlier model knew may have one image here."""
+    return [key.values for key in _keys(table, use_paths) if key.is_named or key.values.nunique() >= _FEWEST]
+
+
+def _keys(table: pd.DataFrame, use_paths: bool) -> list[_Key]:
+    return [*_column_keys(table), *(_path_keys(table) if use_paths else [])]
+
+
 def _components(nodes: int, pairs: np.ndarray) -> np.ndarray:
     links = coo_array((np.ones(len(pairs), dtype=bool), tuple(pairs.T)), (nodes, nodes))
     return connected_components(links, directed=False)[1]
+
+
+def _agreement(keys: pd.Series, ranks: pd.Series) -> float:
+    """The share of the pairs of images with one key that also have one rank."""
+    cells = pd.DataFrame({"key": pd.factorize(keys)[0], "rank": ranks})[keys != ""].value_counts()
+    same, every = ((counts * (counts - 1)).sum() for counts in (cells, cells.groupby("key").sum()))
+    return same / max(1, every)
 
 
 def _are_many_and_small(units: np.ndarray, fewest: float) -> bool:
@@ -113,9 +152,14 @@ def _column_keys(table: pd.DataFrame) -> Iterator[_Key]:
         if any(re.fullmatch(r"-?\d*[.,]\d+", text) for text in tidy.values()):
             continue  # a measurement
         words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
-        is_named = bool(_SUBJECT_WORDS.search(words)) and not re.search(r"\b(age|sex|gender|type|group)\b", words)
+        is_named = bool(_SUBJECT_COLUMN.fullmatch(words.strip()))
+        counts = texts.map(tidy).value_counts()
+        stand_ins = set(filter(is_placeholder, counts.index))
+        if len(counts) > 1 and counts.index[0] in ("0", "-1") and counts.iloc[0] > 4 * counts.iloc[1]:
+            stand_ins.add(counts.index[0])
+        tidy = {text: "" if key in stand_ins else key for text, key in tidy.items()}
         keys.append(_Key(f"the column {name!r}", texts.map(tidy).astype(object), is_named, is_column=True))
-    yield from sorted(keys, key=lambda key: -key.values.nunique())
+    yield from sorted(keys, key=lambda key: (key.values.str.isdigit().all(), -key.values.nunique()))
 
 
 def _path_keys(table: pd.DataFrame) -> Iterator[_Key]:
@@ -125,7 +169,7 @@ def _path_keys(table: pd.DataFrame) -> Iterator[_Key]:
     for depth in folders:
         if (values := folders[depth]).nunique() > 1:
             example = values.max()
-            yield _Key(f"folders such as {example!r}", values, bool(_SUBJECT_WORDS.search(example)))
+            yield _Key(f"folders such as {example!r}", values, bool(_SUBJECT_FOLDER.match(example)))
     stems = [name.rpartition(".")[0] if has_image_extension(name) else name for *_, name in parts]
     words = _without_the_label([[*filter(None, _NAME_PARTS.split(stem))] for stem in stems], table["label"])
     longest = max(map(len, words))
@@ -134,6 +178,12 @@ def _path_keys(table: pd.DataFrame) -> Iterator[_Key]:
         # Equal whole names in two folders are only a numbering; something must follow a beginning.
         values = values.where(values.isin(values[[len(name) > count for name in words]]), "")
         yield _Key(f"file names that begin alike, such as {values.max()!r}", values)
+    names = ["_".join(name) for name in words]
+    for pattern in _NAME_PIECES:
+        values = pd.Series([match[0] if (match := pattern.search(name)) else "" for name in names], dtype=object)
+        yield _Key(f"parts of file names such as {values.max()!r}", values, is_weak=pattern is not _NAME_PIECES[0])
+    values = pd.Series([f"{label}/{stem}" for label, stem in zip(table["label"], stems, strict=True)], dtype=object)
+    yield _Key("equal file names under one label", values, is_weak=True)
 
 
 def _without_the_label(names: list[list[str]], labels: pd.Series) -> list[list[str]]:

@@ -35,6 +35,8 @@ def read_rows(file: Path, sheet: str | None = None, is_header: IsHeader = lambda
     if file.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{file} is larger than the limit of 1 GB. Keep only the columns that you need.")
     suffix = file.suffix.lower()
+    if suffix in (".json", ".xml", ".gz", ".zip"):
+        raise UserError(f"{file} is in a format that is not read. Save it as CSV, xlsx, JSON Lines or Parquet.")
     if suffix in _SPREADSHEETS:
         return _spreadsheet_rows(file, sheet)
     if suffix in _JSON_LINES:
@@ -106,7 +108,7 @@ def _typed_rows(rows: Iterable[tuple[int, Any]]) -> Iterator[Row]:
 def _text(file: Path) -> io.StringIO:
     from bs4.dammit import UnicodeDammit
 
-    text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    text = UnicodeDammit(file.read_bytes() or b" ", user_encodings=["utf-8", "windows-1252"]).unicode_markup
     return io.StringIO(text, newline="")
 
 

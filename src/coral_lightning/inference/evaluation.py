@@ -54,7 +54,7 @@ def evaluate(
 
     loaded = [load_images(source.root, table, steps, dataset.skip_bad) for steps in predictor.preprocessings]
     usable, cache = loaded[0]
-    usable["rank"] = scale.indices(usable["value"].to_numpy())
+    usable = usable.assign(rank=scale.indices(usable["value"].to_numpy()), split="test")
     settings = own_settings(origin, dataset) if is_own else dataset
     usable = with_units(usable, cache, settings, source.names_show_subjects, [])
     trained_on, validated_on = np.zeros((2, len(usable)), dtype=bool)

@@ -65,7 +65,8 @@ def input_names(description: Description) -> dict[Preprocessing, str]:
 
 def description_to_json(description: Description, flip: bool) -> str:
     provenances = [
-        replace(part, dataset=part.dataset | dict.fromkeys(_PRIVATE_KEYS)) for part in description.provenances
+        replace(part, dataset=part.dataset | dict.fromkeys(_PRIVATE_KEYS), sketches=part.sketches[:0])
+        for part in description.provenances
     ]
     content = {
         "format_version": FORMAT_VERSION,

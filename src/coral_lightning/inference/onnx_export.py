@@ -15,7 +15,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from coral_lightning.errors import UserError
+from coral_lightning.errors import UserError, first_line
 from coral_lightning.inference.backend import Description
 from coral_lightning.inference.onnx_backend import (
     METADATA_KEY,
@@ -140,7 +140,7 @@ def _export(module: nn.Module, arguments: list[Any], inputs: list[str], outputs:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise UserError(f"PyTorch cannot export this model to ONNX: {cause}") from error
     assert program is not None
     graph = program.model.graph

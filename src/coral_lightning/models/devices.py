@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from coral_lightning.errors import UserError
+from coral_lightning.errors import UserError, first_line
 from coral_lightning.progress import say
 
 
@@ -18,7 +18,7 @@ def choose_device(name: str) -> torch.device:
         with warnings.catch_warnings(action="ignore"):
             return torch.ones(1, device=wanted).add(1).device
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         if name != "auto":
             raise UserError(f"The device {name} is not available here ({cause}). Use auto or cpu.") from error
         say(f"Using the CPU, since the GPU does not work: {cause}")

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from coral_lightning.files import write_frame_as_csv, write_text
-from coral_lightning.ordinal.metrics import cumulative_score, headline_metrics
+from coral_lightning.ordinal.metrics import cumulative_score
 from coral_lightning.outputs import guard_outputs
 from coral_lightning.reporting import evidence
 from coral_lightning.reporting.charts import Chart, Series, line_chart
@@ -47,7 +47,7 @@ class Table(NamedTuple):
 
 def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
     studies, left_out = find_studies(runs)
-    folded = [study for study in studies if study.has_folds]
+    folded = [study for study in studies if study.has_folds and study.predictions]
     names = [REPORT, _SUMMARY, _MARKDOWN, *[_OUT_OF_FOLD, _SUSPECTS] * bool(folded)]
     inputs = [member.run.path for study in studies for member in study.members]
     guard_outputs("report", [output / name for name in names], inputs, overwrite)
@@ -97,12 +97,13 @@ def _summary(study: Study) -> dict[str, Any]:
     dataset, backbone, head = (study.settings[f"{key}.name"] for key in ("dataset", "backbone", "head"))
     summary = {"name": study.name, "dataset": dataset, "backbone": backbone, "head": head}
     summary |= {"runs": len(study.members), "seeds": " ".join(map(str, study.seeds))}
-    pooled = list(map(headline_metrics, study.predictions.values()))
-    columns = {name: [scores[name] for scores in pooled] for name in _POOLED}
+    columns = {name: study.scores(name) for name in _POOLED}
     columns |= {
         name: [study.mean_over_folds(seed, "test", *keys) for seed in study.seeds] for name, keys in _STORED.items()
     }
-    columns["median_mae"] = [float(np.abs(part.errors).mean()) for part in study.medians.values()]
+    columns["median_mae"] = [float(np.abs(part.errors).mean()) for part in study.medians.values()] or columns[
+        "least_cost_mae"
+    ]
     for name, column in columns.items():
         values = [value for value in column if value is not None]
         summary[f"{name}_mean"] = statistics.fmean(values) if values else None
@@ -111,11 +112,16 @@ def _summary(study: Study) -> dict[str, Any]:
     summary["published_mae"], summary["published_rmse"] = published_result(
         dataset, head, study.members[0].run.read_splits()
     )
-    errors = evidence.image_errors(study.medians)
-    interval = evidence.mean_with_interval(errors["error"].to_numpy(), errors["group"].to_numpy(object))
+    count, interval = study.members[0].metrics["test"]["n"], None
+    if study.medians:
+        errors = evidence.image_errors(study.medians)
+        count, interval = (
+            len(errors),
+            evidence.mean_with_interval(errors["error"].to_numpy(), errors["group"].to_numpy(object)),
+        )
     summary["median_mae_low"], summary["median_mae_high"] = interval or (None, None)
     folds = sorted({member.fold for member in study.members if member.fold is not None})
-    return summary | {"val_mae": study.validation_mae, "n": len(errors), "folds": " ".join(map(str, folds))}
+    return summary | {"val_mae": study.validation_mae, "n": count, "folds": " ".join(map(str, folds))}
 
 
 def _spread(summary: dict[str, Any], name: str) -> str:
@@ -163,9 +169,9 @@ def _differences_table(studies: list[Study]) -> Table:
 
 def _seeds_table(studies: list[Study]) -> Table:
     rows = [
-        [study.name, str(seed), *(number(headline_metrics(predictions)[name]) for name in ("mae", "rmse"))]
+        [study.name, str(seed), *map(number, scores)]
         for study in studies
-        for seed, predictions in study.predictions.items()
+        for seed, *scores in zip(study.seeds, study.scores("mae"), study.scores("rmse"), strict=True)
         if len(study.seeds) > 1
     ]
     return Table("Each seed, by the head's own rule", ["Settings", "Seed", "MAE", "RMSE"], rows)
@@ -180,7 +186,7 @@ def _remarks_table(studies: list[Study]) -> Table:
     names_by_remark: dict[str, dict[str, None]] = {}
     for study in studies:
         remarks = [
-            f"Seed {seed} is missing the folds {missing}, so some images have no prediction."
+            f"Seed {seed} is missing fold {' and '.join(map(str, missing))}, so some images have no prediction."
             for seed in study.seeds
             if (missing := study.missing_folds(seed))
         ]
@@ -214,7 +220,9 @@ def _charts(studies: list[Study]) -> list[Chart]:
 
 
 def _cumulative_score(study: Study) -> Series:
-    curves = list(map(cumulative_score, study.medians.values()))
+    curves = list(map(cumulative_score, study.medians.values())) or [
+        study.members[0].metrics["test"]["cumulative_score"]
+    ]
     return curves[0]["tolerance"], np.mean([curve["share"] for curve in curves], axis=0).tolist()
 
 

@@ -111,7 +111,7 @@ def _mean_distribution(parts: Sequence[Predictions]) -> Predictions | None:
 
 def _on_the_same_images(studies: list[Study]) -> Iterator[list[Study]]:
     alike: dict[tuple, list[Study]] = {}
-    for study in studies:
+    for study in (study for study in studies if study.predictions):
         table = image_errors(study.predictions)
         alike.setdefault((study.settings["dataset.name"], tuple(table.index), tuple(table["value"])), []).append(study)
     return (members for members in alike.values() if len(members) > 1)

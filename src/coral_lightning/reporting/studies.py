@@ -12,8 +12,9 @@ import numpy as np
 from coral_lightning.configuration.stored import settings_from
 from coral_lightning.errors import UserError
 from coral_lightning.ordinal.costs import named_cost
+from coral_lightning.ordinal.metrics import headline_metrics
 from coral_lightning.ordinal.predictions import Predictions
-from coral_lightning.runs.directory import TABLE, RunDirectory, find_runs
+from coral_lightning.runs.directory import PREDICTIONS, TABLE, RunDirectory, find_runs
 
 _NO_EFFECT = ("seed", "command", "resume", "logger", "embed_images", "overwrite", "seconds_between_saves")
 _SET_BY_A_BUDGET = ("trainer.max_steps", "optimizer.warmup", "optimizer.epochs")
@@ -48,7 +49,9 @@ class Study:
 
     @cached_property
     def predictions(self) -> dict[int, Predictions]:
-        """For each seed, with its folds pooled, under the head's own rule."""
+        """For each seed, with its folds pooled, under the head's own rule. Empty if their files are gone."""
+        if not all((member.run.path / PREDICTIONS).exists() for member in self.members):
+            return {}
 
         def read(member: Member) -> Predictions:
             part = member.run.read_predictions()
@@ -62,6 +65,12 @@ class Study:
     def medians(self) -> dict[int, Predictions]:
         """The same, with each distribution's median as the prediction, so that heads compare fairly."""
         return {seed: part.decoded_by(named_cost("absolute", part.scale)) for seed, part in self.predictions.items()}
+
+    def scores(self, name: str) -> list[float | None]:
+        """A headline metric of each seed's test images."""
+        if self.predictions:
+            return [headline_metrics(part)[name] for part in self.predictions.values()]
+        return [self.mean_over_folds(seed, "test", name) for seed in self.seeds]
 
     def mean_over_folds(self, seed: int, split: str, *keys: str) -> float | None:
         """A metric that the runs stored, weighted by their images."""

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -47,7 +48,8 @@ class RunDirectory:
     def is_taken(self) -> bool:
         """A run that was refused before it trained holds nothing, so its directory may be used again."""
         has_results = any((self.path / name).exists() for name in (SPLITS, BEST, LAST, *RESULT_FILES))
-        return has_results or ((self.path / CONFIG).exists() and not (self.path / ERROR).exists())
+        was_refused = (self.path / CONFIG).exists() and (self.path / ERROR).exists()
+        return has_results or (not was_refused and any((self.path / name).exists() for name in RUN_FILES))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -79,10 +81,23 @@ class RunDirectory:
             raise UserError(f"{self.path} is not a run directory: it has no {CONFIG} written by train.")
         return config
 
-    def clear(self) -> None:
-        """The metrics go first, so that what a kill leaves does not pass for a finished run."""
-        for name in reversed(RUN_FILES):
-            (self.path / name).unlink(missing_ok=True)
+    @contextmanager
+    def replaced(self) -> Iterator[None]:
+        """Sets the run's files aside. They come back if the new run is refused before it has split its data."""
+        aside = self.path / ".replaced"
+        aside.mkdir(exist_ok=True)
+        for name in reversed(RUN_FILES):  # the metrics first, so that what a kill leaves is not a finished run
+            with suppress(FileNotFoundError):
+                (self.path / name).replace(aside / name)
+        try:
+            yield
+        finally:
+            if not (self.path / SPLITS).exists() and any(aside.iterdir()):
+                for name in RUN_FILES:
+                    (self.path / name).unlink(missing_ok=True)
+                    with suppress(FileNotFoundError):
+                        (aside / name).replace(self.path / name)
+            shutil.rmtree(aside)
 
     def write_splits(self, table: "pd.DataFrame") -> None:
         write_frame_as_csv(self.path / SPLITS, table[["path", "label", "split", "group"]])

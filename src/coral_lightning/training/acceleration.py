@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from coral_lightning.errors import UserError, require_choice
+from coral_lightning.errors import UserError, first_line, require_choice
 from coral_lightning.progress import say
 from coral_lightning.training.module import OrdinalModule, TrainingLoss
 
@@ -48,7 +48,7 @@ class Accelerate(Callback):
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # capture fails in as many ways as there are backbones
-                cause = str(error).strip().partition("\n")[0][:200]
+                cause = first_line(error)
                 if self.requested != "auto":
                     raise UserError(
                         f"acceleration={method} does not work here: {cause}. Use acceleration=auto."
@@ -100,9 +100,10 @@ def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, Tensor], d
         expected = gradients(reference)
         with _refusing_synchronisation(device), torch.no_grad():
             reference(*sample)  # a capture that fails can leave the GPU unusable, so find out beforehand
-        fast = CAPTURES[method](_Mixed(loss, dtype), sample)
-        for _ in range(_CALLS_TO_RECORD):
-            actual = gradients(fast)
+        with _as_at_the_capture(device):
+            fast = CAPTURES[method](_Mixed(loss, dtype), sample)
+            for _ in range(_CALLS_TO_RECORD):
+                actual = gradients(fast)
         _require_agreement(expected, actual)
     finally:
         if stream:
@@ -113,10 +114,15 @@ def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, Tensor], d
     def forward(pixels: Tensor, ranks: Tensor) -> Tensor:
         if pixels.shape != sample[0].shape:
             return loss(pixels, ranks)
-        with torch.autocast(device.type, enabled=False):  # as at the capture
+        with _as_at_the_capture(device):
             return fast(pixels.float(), ranks)
 
     return forward
+
+
+def _as_at_the_capture(device: torch.device) -> torch.autocast:
+    """A compiled function is compiled again, unchecked, if any part of this state differs."""
+    return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else torch.float16, False, False)
 
 
 @contextmanager

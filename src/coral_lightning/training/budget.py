@@ -13,6 +13,7 @@ from coral_lightning.models.network import OrdinalNetwork
 from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
 from coral_lightning.training.new_model import architecture_of
+from coral_lightning.training.plan import make_schedule
 from coral_lightning.training.recipes import AUTO, LITE, complete, use_backbone
 from coral_lightning.training.trainer import Hardware
 
@@ -30,14 +31,14 @@ _LADDER = [
     _Choice(LITE, 64, 1, 0, 0),
     _Choice(LITE, 80, 1, 0, 3000),
     _Choice(LITE, 96, 1, 0, 5000),
-    _Choice(LITE, 112, 1, 3, 4000),
-    _Choice(LITE, 128, 1, 4, 3000),
-    _Choice("resnet34_lite", 128, 2.4, 8, 20_000),
+    _Choice(LITE, 128, 1, 4, 2500),
+    _Choice("resnet34_lite", 96, 2.3, 2, 20_000),
+    _Choice("resnet34_lite", 112, 2.3, 4, 40_000),
     _Choice(LITE, 160, 1, 5, 2500),
-    _Choice(LITE, 224, 1, 10, 4000),
-    _Choice("resnet34_lite", 224, 2.4, 15, 10_000),
+    _Choice("resnet34_lite", 160, 2.3, 10, 10_000),
+    _Choice("resnet34_lite", 224, 2.3, 15, 15_000),
 ]
-_LARGEST_FOR_FACES = 128
+_LARGEST_FOR_FACES = 128  # the face sets gain nothing from more
 _TRAINING_SHARE = 0.8  # a first guess; the run measures itself, and settles its length when the warm-up ends
 
 
@@ -67,7 +68,9 @@ def fit_to_budget(
         largest = _LARGEST_FOR_FACES if settings.dataset.name in FACE_SET_NAMES else math.inf
         for choice in (choice for choice in _LADDER if choice.image_size <= largest):
             count = affordable(settings.image_size or choice.image_size, choice.cost)
-            if count >= max(choice.epochs * images, choice.images):
+            if choice is _LADDER[0] or count >= (
+                _given_images(probed, images) or max(choice.epochs * images, choice.images)
+            ):
                 chosen, seen = choice, count
         use_backbone(settings, chosen.backbone)
         settings.image_size = settings.image_size or chosen.image_size
@@ -84,6 +87,12 @@ def has_given_length(settings: TrainSettings) -> bool:
     return any(limit not in (None, -1) for limit in limits) or settings.is_given("optimizer.epochs")
 
 
+def _given_images(settings: TrainSettings, images: int) -> int:
+    """How many images a length that the user gave will train on, or 0."""
+    batch = settings.batch_size or 32
+    return make_schedule(settings, math.ceil(images / batch)).steps * batch if has_given_length(settings) else 0
+
+
 def fastest_of(work: Callable[[], object], trials: int = 2) -> float:
     """In seconds, after one call to warm up."""
     times = []
@@ -96,13 +105,13 @@ def fastest_of(work: Callable[[], object], trials: int = 2) -> float:
 
 def _seconds_per_image(settings: TrainSettings, hardware: Hardware) -> float:
     architecture = architecture_of(settings, num_ranks=2)
-    size, device = architecture.image_size, hardware.accelerator
+    size, device = architecture.image_size, hardware.first_device
     network = OrdinalNetwork(architecture).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     network.freeze(settings.backbone.frozen or 0)
-    pixels = 255 * torch.rand(16 if device == "cpu" else 128, size, size, 3, device=device)
+    pixels = 255 * torch.rand(16 if device.type == "cpu" else 128, size, size, 3, device=device)
 
     def step() -> float:
-        with torch.autocast(device, hardware.autocast_type, enabled=hardware.autocast_type is not None):
+        with torch.autocast(device.type, hardware.autocast_type, enabled=hardware.autocast_type is not None):
             loss = network(pixels).sum()
         loss.backward()
         return loss.item()

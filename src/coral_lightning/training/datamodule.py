@@ -67,7 +67,7 @@ class OrdinalDataModule(LightningDataModule):
         return self.data.scale
 
     def batch_size(self, devices: int) -> int:
-        return choose_batch_size(self.settings.batch_size, len(self.data.split("train")), devices)
+        return choose_batch_size(self.settings, len(self.data.split("train")), devices)
 
     def setup(self, stage: str) -> None:
         fingerprints = self.data.fingerprints

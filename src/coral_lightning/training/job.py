@@ -35,7 +35,6 @@ from coral_lightning.training.acceleration import Accelerate
 from coral_lightning.training.budget import fastest_of, fit_to_budget, has_given_length
 from coral_lightning.training.callbacks import History, KeepBest, SaveRun, StopWithSchedule
 from coral_lightning.training.datamodule import OrdinalDataModule
-from coral_lightning.training.mirrors import TryMirrors
 from coral_lightning.training.module import OrdinalModule
 from coral_lightning.training.optimization import learning_rates
 from coral_lightning.training.pace import Deadline, Pace, Progress
@@ -97,12 +96,12 @@ class _Job:
 
     def _open_data(self, settings: TrainSettings, last: Any, saved: Any) -> OrdinalDataModule:
         choose: Any = complete
+        has_splits = (self.run.path / SPLITS).exists()
         if settings.time_budget is not None:
             if not settings.time_budget > 0:
                 raise UserError(f"time_budget={settings.time_budget} must be a number of seconds.")
-            if not (self.run.path / SPLITS).exists():
+            if not has_splits:
                 choose = partial(fit_to_budget, hardware=self.hardware, deadline=self.started + settings.time_budget)
-        has_splits = (self.run.path / SPLITS).exists()
         datamodule = OrdinalDataModule(
             settings=settings,
             choose=choose,
@@ -125,7 +124,13 @@ class _Job:
             promise = "No image or group that it learned from is tested on."
             if not len(ancestor.provenance.training_images):
                 promise = "It does not record its images, so the test images may include some."
+            elif not len(ancestor.provenance.sketches):
+                promise = (
+                    "It records no groups: its subjects and copies are known only where its own images are here too."
+                )
             summary["notes"].append(f"Started from init, with {'its' if keeps_head else 'a new'} head. {promise}")
+        elif self.settings.init:
+            summary["notes"].append("Started from init, and resumed on the split that was drawn then.")
         return summary
 
     def _create_trainer(self, users_callbacks: list[Callback]) -> Trainer:
@@ -140,7 +145,6 @@ class _Job:
             StopWithSchedule(schedule),
             self.history,
             Progress(schedule, self.history, settings.trainer["enable_progress_bar"]),
-            *[TryMirrors(self.datamodule, schedule)] * self.datamodule.augmentation.try_flips,
             *users_callbacks,
             self.best,
             SaveRun(self.run, self.best, settings.seconds_between_saves),
@@ -156,7 +160,7 @@ class _Job:
             self.settings.optimizer.warmup = round(self.schedule.warmup_steps / self.schedule.steps, 9)
             self.run.write_config(asdict(self.settings))
 
-        backend = TorchBackend([self.module.model], self.hardware.accelerator)
+        backend = TorchBackend([self.module.model], str(self.hardware.first_device))
         crops = self.data.preprocessing.centre(self.data.pixels[self.data.table["slot"][: backend.batch_size]])
         per_image = fastest_of(lambda: backend.encode(0, crops), trials=1) / len(crops)
         self.module.network.train()
@@ -205,7 +209,6 @@ class _Job:
             "steps": self.schedule.steps,
             "lr": learning_rates(settings, model.network.backbone, self.batch_size)[0],
             "images_per_device": self.schedule.epochs * len(data.split("train")) // self.hardware.world_size,
-            "flips": [name for name in ("flip", "flip_vertical") if getattr(self.datamodule.augmentation, name)],
             "best_epoch": model.epoch,
             "refitted": bool(model.refitted),
             "hardware": str(self.hardware),
@@ -214,7 +217,7 @@ class _Job:
         }
         if settings.time_budget is not None:
             training["repeat"] = _keys_to_repeat(settings)
-        test["warnings"] += likely_cause(test, training, bool(settings.backbone.pretrained or settings.init))
+        test["warnings"][1:1] = likely_cause(test, training, bool(settings.backbone.pretrained or settings.init))
         for logger in trainer.loggers:
             names = ("mae", "rmse", "accuracy", "kappa", "coverage")
             logger.log_metrics(

@@ -58,19 +58,25 @@ def launch(
     if may_continue and run.is_finished:
         print(f"{run.path} has already finished; there is nothing to resume.")
         return run
+    devices = stored["trainer"]["devices"]
+    is_single = stored["trainer"]["num_nodes"] == 1 and (len(devices) if isinstance(devices, list) else devices) == 1
+    if callbacks and not is_single:
+        raise UserError(
+            f"With trainer.devices={devices}, other processes train. Give the callbacks as keys: callbacks=..."
+        )
+    overwrite, stored["overwrite"] = stored.get("overwrite"), False
     with ExitStack() as stack:
         if is_first_process():
             stack.enter_context(run.locked())
             if not may_continue:
-                _make_room(run, stored)
+                _refuse_losses(run, stored, overwrite)
+                if overwrite:
+                    stack.enter_context(run.replaced())
                 if frame is not None:
                     stored["dataset"]["file"] = str(write_json_lines(frame, run.path / TABLE))
-            run.start(stored | {"overwrite": False})
-        trainer = stored["trainer"]
-        if in_process and (trainer["devices"], trainer["num_nodes"]) == (1, 1):
+            run.start(stored)
+        if in_process and is_single:
             _train_here(run, stored, started, callbacks)
-        elif callbacks:
-            raise UserError("Several devices train in other processes. Give the callbacks as keys: callbacks=...")
         else:
             _supervise(run, stored, started)
     return run
@@ -81,17 +87,15 @@ def is_first_process() -> bool:
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID", "NODE_RANK"))
 
 
-def _make_room(run: RunDirectory, config: dict[str, Any]) -> None:
+def _refuse_losses(run: RunDirectory, config: dict[str, Any], overwrite: object) -> None:
     inputs = [*as_list(config["dataset"]["file"]), config["init"], config["cost"], config["backbone"]["pretrained"]]
     own = {run.path.resolve(), *((run.path / name).resolve() for name in RUN_FILES)}
     if clash := next((path for path in inputs if isinstance(path, str) and Path(path).resolve() in own), None):
         raise UserError(f"{clash} is an input, which would be lost. Choose another hydra.run.dir.")
-    if config["overwrite"]:
-        run.clear()
-    elif run.is_taken:
+    if run.is_taken and not overwrite:
         raise UserError(
-            f"{run.path} already holds a run. Choose another hydra.run.dir or hydra.sweep.dir, replace it with "
-            f"overwrite=true, or continue it:\n  {_resume_command(run)}"
+            f"{run.path} already holds a run, or files named like a run's. Choose another hydra.run.dir or "
+            f"hydra.sweep.dir, replace it with overwrite=true, or continue it:\n  {_resume_command(run)}"
         )
 
 

@@ -26,7 +26,7 @@ from coral_lightning.runs.checkpoint import load_model, pack, read_checkpoint, u
 from coral_lightning.runs.model import Model, Validation
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.datamodule import OrdinalDataModule
-from coral_lightning.training.new_model import model_for_data, new_model
+from coral_lightning.training.new_model import model_for_data, new_model, provenance_for
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates
 from coral_lightning.training.own_batches import as_batch
 from coral_lightning.training.plan import Schedule, loss_weights
@@ -73,6 +73,7 @@ class OrdinalModule(LightningModule):
         else:
             settings, model = _for_ranks(source, overrides)
         self.settings, self._start = settings, model
+        source = ()  # or Lightning would compare it with the hyperparameters, which fails for an array
         self.save_hyperparameters(asdict(settings))
         self.network = model.network.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.network.freeze((settings.backbone.frozen or 0) if settings.backbone.pretrained else 0)
@@ -116,6 +117,10 @@ class OrdinalModule(LightningModule):
             raise UserError(
                 f"The data must have the model's scale, {spec.scale}, and image_size={spec.preprocessing.size}."
             )
+
+        before = self._start.provenance
+        if stage == "fit" and data and data.data.fingerprints != before.fingerprints:  # a loaded model meets new images
+            self._start = replace(self._start, provenance=provenance_for(data.settings, data.data, before))
 
     def configure_optimizers(self) -> Any:
         if self.schedule is None:

@@ -30,10 +30,13 @@ def architecture_of(settings: TrainSettings, num_ranks: int) -> Architecture:
     )
 
 
-def model_for_data(settings: TrainSettings, data: PreparedData, ancestor: Model | None) -> Model:
+def provenance_for(settings: TrainSettings, data: PreparedData, before: Provenance | None) -> Provenance:
     dataset = asdict(settings.dataset) | {"root": str(data.root)}
-    counts, before = data.training_counts().tolist(), ancestor.provenance if ancestor else None
-    provenance = Provenance.of(data.table, dataset, counts, data.fingerprints, before)
+    return Provenance.of(data.table, dataset, data.training_counts().tolist(), data.fingerprints, before)
+
+
+def model_for_data(settings: TrainSettings, data: PreparedData, ancestor: Model | None) -> Model:
+    provenance = provenance_for(settings, data, ancestor.provenance if ancestor else None)
     framing = _framing(settings, data) or (ancestor.spec.framing if ancestor else None)
     return new_model(settings, data.scale, data.preprocessing, provenance, ancestor, framing)
 

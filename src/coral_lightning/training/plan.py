@@ -48,8 +48,10 @@ def power_of_two_batch(wanted: float, largest: int = LARGEST_BATCH) -> int:
     return 2 ** int(math.log2(min(max(wanted, SMALLEST_BATCH), largest)))
 
 
-def choose_batch_size(given: int | None, images: int, devices: int) -> int:
-    if given is not None and (given % devices or given < 2 * devices):
+def choose_batch_size(settings: TrainSettings, images: int, devices: int) -> int:
+    """A size that the command names must suit the devices; any other is rounded up until it does."""
+    given = settings.batch_size
+    if given is not None and settings.is_given("batch_size") and (given % devices or given < 2 * devices):
         raise UserError(
             f"batch_size={given} is the total over {devices} device(s), "
             f"so it must be a multiple of {devices} and at least {2 * devices}."

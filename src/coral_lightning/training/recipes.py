@@ -16,8 +16,8 @@ from coral_lightning.training.plan import power_of_two_batch
 
 AUTO, LITE = "auto", "resnet18_lite"
 _EPOCHS, _MIN_STEPS = 10, 300
-_LITE_EPOCHS, _LITE_MIN_STEPS, _LITE_RUN_STEPS = 8, 150, 250
-_INIT_SHARE = 0.25  # of the usual length
+_LITE_IMAGES_PER_SQUARED_BATCH = 16
+_INIT_SHARE = 0.2  # of the usual length
 _EPOCHS_THAT_REPAY_AUGMENTING = 4
 
 
@@ -34,22 +34,22 @@ def complete(settings: TrainSettings, images: int, ancestor: ModelSpec | None = 
     if backbone.name == AUTO:
         use_backbone(settings, _default_backbone(settings))
     settings.image_size = settings.image_size or backbone.image_size or 120
-    if optimizer.epochs is not None and optimizer.min_steps is not None and settings.augment is not None:
+    if None not in (optimizer.epochs, optimizer.min_steps, settings.augment):  # as in every stored run
         return settings
 
     is_lite, share = backbone.stages is not None, _INIT_SHARE if ancestor else 1
     if optimizer.epochs is None:
-        optimizer.epochs = math.ceil(share * (_LITE_EPOCHS if is_lite else _EPOCHS))
+        optimizer.epochs = math.ceil(share * _EPOCHS)
     if optimizer.min_steps is None:
-        optimizer.min_steps = math.ceil(share * (_LITE_MIN_STEPS if is_lite else _MIN_STEPS))
-    epochs = settings.trainer.get("max_epochs") or optimizer.epochs
-    if settings.batch_size is None and settings.trainer.get("devices") == 1 and settings.trainer.get("num_nodes") == 1:
+        optimizer.min_steps = math.ceil(share * _MIN_STEPS)
+    epochs = max(0, settings.trainer.get("max_epochs") or 0) or optimizer.epochs
+    if settings.batch_size is None:
         # A lite backbone learns most from many small steps. Any other is held to what a laptop's memory takes.
         fitting = 128 * (120 / settings.image_size) ** 2
-        wanted = math.sqrt(epochs * images / _LITE_RUN_STEPS * 16) if is_lite else min(images / 32, fitting)
+        wanted = math.sqrt(epochs * images / _LITE_IMAGES_PER_SQUARED_BATCH) if is_lite else min(images / 32, fitting)
         settings.batch_size = power_of_two_batch(wanted)
     if settings.augment is None:
-        is_short = is_lite and settings.dataset.faces and 0 < epochs < _EPOCHS_THAT_REPAY_AUGMENTING
+        is_short = is_lite and settings.dataset.faces and epochs < _EPOCHS_THAT_REPAY_AUGMENTING
         settings.augment = "light" if is_short else True
     return settings
 

@@ -63,6 +63,11 @@ class Hardware:
         return self.num_nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
 
     @property
+    def first_device(self) -> torch.device:
+        number = self.devices[0] if isinstance(self.devices, list) else 0
+        return torch.device("cuda", number) if self.accelerator == "cuda" else torch.device("cpu")
+
+    @property
     def autocast_type(self) -> torch.dtype | None:
         return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(self.precision)
 

@@ -10,7 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
-from coral_lightning.errors import UserError, explain
+from coral_lightning.errors import UserError, explain, first_line
 from coral_lightning.runs.directory import RunDirectory
 from coral_lightning.startup import collect_garbage_rarely
 
@@ -41,7 +41,7 @@ def main() -> None:
     except RuntimeError as error:
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
             raise
-        _stop(run, f"Lost contact with another process: {str(error).splitlines()[0][:200]}", status=1)
+        _stop(run, f"Lost contact with another process: {first_line(error)}", status=1)
 
 
 def _stop(run: RunDirectory, message: str, status: int = REFUSED) -> None:

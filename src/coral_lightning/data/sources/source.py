@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from coral_lightning.data.listing import name_key
-from coral_lightning.data.names import compile_pattern, split_named
+from coral_lightning.data.names import compile_pattern, split_mentioned, split_named
 from coral_lightning.errors import UserError, listing
 
 ATTRIBUTE = "by:"  # prefix of the columns that metrics can be broken down by
@@ -44,11 +44,11 @@ def group_key(text: str) -> str:
     return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
 
 
-def split_names(texts: pd.Series, places: Iterable[object], where: object) -> pd.Series:
-    splits = texts.map({text: split_named(text) for text in texts.unique()})
+def split_names(texts: pd.Series, places: Iterable[object], where: object, remedy: str) -> pd.Series:
+    splits = texts.map({text: split_named(text) or split_mentioned(text) for text in texts.unique()})
     if (splits == "").any():
         wrong = [f"{place}: {text!r}" for place, text, split in zip(places, texts, splits, strict=True) if not split]
-        raise UserError(f"In {where}, a split must be train, val or test:\n{listing(wrong, most=20)}")
+        raise UserError(f"In {where}, a split must be train, val or test:\n{listing(wrong, most=10)}\n{remedy}")
     return splits
 
 
@@ -62,9 +62,11 @@ def with_pattern_fields(table: pd.DataFrame, pattern: str, notes: list[str]) -> 
                 f"dataset.pattern={pattern} must fit the end of a path, but fits none:\n{listing(unfit, 5)}"
             )
         notes.append(f"Left out {len(unfit):,} files that do not match dataset.pattern:\n{listing(unfit, most=5)}")
+    first = next(filter(None, matches))
+    notes.append(f"dataset.pattern reads {first.string} as {first.groupdict()}.")
     table = table[list(map(bool, matches))].copy()
     for name in compiled.groupindex:
         table[name] = pd.Series([match[name].strip() for match in matches if match], table.index, dtype=object)
     if "split" in compiled.groupindex:
-        table["split"] = split_names(table["split"], table["path"], "dataset.pattern (see also dataset.ignore)")
+        table["split"] = split_names(table["split"], table["path"], "the paths", "dataset.ignore leaves folders out.")
     return table

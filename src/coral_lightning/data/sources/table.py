@@ -83,7 +83,8 @@ def _read_one(
     places = {role: cells.place(role, wanted.get(role)) for role in _ROLES[1:]}
 
     if "label" in wanted:
-        table["label"], label_places = _labels(cells, places["label"], ranks, set(places.values()))
+        excluded = [name for name in map(str, as_list(settings.exclude)) if ranks and name in cells.header]
+        table["label"], label_places = _labels(cells, places["label"], ranks + excluded, set(places.values()))
         used |= label_places
     if settings.group_column == "auto" and "group" not in in_paths:
         places["group"] = cells.place("group", "group")
@@ -140,12 +141,17 @@ def _groups(cells: Cells, place: int) -> pd.Series:
 
 def _split_column(cells: Cells, used: set) -> int | None:
     """The column named `split`, or else one that holds the names of splits, or says whether a row is for testing."""
-    if (named := cells.place("split", "split")) is not None:
-        return named
+    for name in ("split", "partition"):
+        if (named := cells.place("split", name)) is not None and cells.frame[named].any():
+            return named
     found = []
     for place in set(cells.frame) - used:
         counts = cells.frame[place].value_counts()
-        splits = counts.groupby(list(map(split_named, counts.index))).sum() if len(counts) <= 20 else {}
+        splits = (
+            counts.groupby([split_named(text) or split_mentioned(text) for text in counts.index]).sum()
+            if len(counts) <= 20
+            else {}
+        )
         is_flag = _flagged_split(cells, place) and set(counts.index.str.lower()) <= set(_YES_OR_NO)
         if is_flag or ("train" in splits and splits.get("", 0) < len(cells.frame) / 2 and len(splits) > 1):
             found.append(place)
@@ -156,16 +162,24 @@ def _split_column(cells: Cells, used: set) -> int | None:
 
 
 def _flagged_split(cells: Cells, place: int) -> str:
-    match = re.fullmatch(r"is ?(train|test)(ing)?", column_key(cells.name(place)))
-    return match[1] if match else ""
+    match = re.fullmatch(
+        r"(?:is ?)?(train|test)(?:ing)?(?: image| set)?|is ?(val)(?:id)?", column_key(cells.name(place))
+    )
+    # fastai's is_valid marks the few validation rows; elsewhere it marks the many usable ones.
+    if not match or (match[2] and cells.frame[place].str.lower().map(_YES_OR_NO).eq(True).mean() >= 0.5):
+        return ""
+    return match[1] or match[2]
 
 
 def _splits(cells: Cells, place: int) -> pd.Series:
-    texts = cells.frame[place]
+    texts, remedy = (
+        cells.frame[place],
+        f"Mend the column {cells.name(place)!r}, or ignore it: dataset.split_column=null",
+    )
     if flagged := _flagged_split(cells, place):
-        other = {"train": "test", "test": "train"}[flagged]
+        other = "test" if flagged == "train" else "train"
         texts = texts.str.lower().replace({word: flagged if yes else other for word, yes in _YES_OR_NO.items()})
-    return split_names(texts, map("row {}".format, texts.index), cells.file)
+    return split_names(texts, map("row {}".format, texts.index), cells.file, remedy)
 
 
 def _split_of_file(file: Path) -> str:
@@ -204,8 +218,8 @@ def _without_repeats(file: Path, table: pd.DataFrame, matcher: PathMatcher, note
         example = next(iter(matcher.below_root.values()))[0]
         raise UserError(
             f"All {len(table):,} images that {file} lists are missing: it has names like {table['path'].iloc[0]}, but "
-            f"under {matcher.root} they are like {example}. Choose the column with dataset.path_column, or build "
-            "the paths from several, as in 'dataset.path_column={folder}/img_{id}.jpg'."
+            f"under {matcher.root} they are like {example}. Mend the names, choose the column with "
+            "dataset.path_column, or build the paths from several, as in 'dataset.path_column={folder}/{id}.jpg'."
         )
     repeated = table[table["path"].duplicated(keep=False) & table["found"]]
     facts = repeated.assign(label=repeated["label"].map(lambda text: str(label_key(text))))
