@@ -38,7 +38,14 @@ def replaying(module, sample):
 def milliseconds(*keys: str) -> float:
     times: list[float] = []
     clock = LambdaCallback(on_train_batch_end=lambda *_: times.append(time.perf_counter()))
-    small = ["backbone=thin_resnet34", "image_size=16", "batch_size=2", "augment=false", "optimizer.lr=1e-9"]
+    small = [
+        "backbone=thin_resnet34",
+        "image_size=16",
+        "batch_size=2",
+        "augment=false",
+        "optimizer.lr=1e-9",
+        "trainer.precision=32",
+    ]
     with tempfile.TemporaryDirectory() as run:
         fit(
             "dataset=synthetic",

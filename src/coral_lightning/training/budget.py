@@ -10,6 +10,7 @@ import torch
 
 from coral_lightning.errors import UserError
 from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.parallel import usable_cores
 from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
 from coral_lightning.training.new_model import architecture_of
@@ -29,8 +30,8 @@ class _Choice(NamedTuple):
 
 _LADDER = [
     _Choice(LITE, 64, 1, 0, 0),
-    _Choice(LITE, 80, 1, 0, 3000),
-    _Choice(LITE, 96, 1, 0, 5000),
+    _Choice(LITE, 80, 1, 0, 4000),
+    _Choice(LITE, 96, 1, 0, 6000),
     _Choice(LITE, 128, 1, 4, 2500),
     _Choice("resnet34_lite", 96, 2.3, 2, 20_000),
     _Choice("resnet34_lite", 112, 2.3, 4, 40_000),
@@ -39,7 +40,10 @@ _LADDER = [
     _Choice("resnet34_lite", 224, 2.3, 15, 15_000),
 ]
 _LARGEST_FOR_FACES = 128  # the face sets gain nothing from more
-_TRAINING_SHARE = 0.8  # a first guess; the run measures itself, and settles its length when the warm-up ends
+# First guesses at the rest of the work. The run measures itself, and settles its length when the warm-up ends.
+CLOSING_SECONDS = 1.5  # the refit, the statistics, the report and the exit
+_DECODING_SECONDS = 0.001  # of one core, for each training image
+_SCORING_SHARE = 0.35  # of an epoch's cost
 
 
 def fit_to_budget(
@@ -57,11 +61,11 @@ def fit_to_budget(
     probed = complete(probed, images, ancestor)
     assert probed.image_size
     seconds = _seconds_per_image(probed, hardware)
-    available = _TRAINING_SHARE * max(1.0, deadline - time.time())
+    available = deadline - time.time() - CLOSING_SECONDS - _DECODING_SECONDS * images / usable_cores()
 
     def affordable(size: int, cost: float) -> float:
         assert probed.image_size
-        return available / (seconds * cost * (size / probed.image_size) ** 2)
+        return max(1.0, available / (seconds * cost * (size / probed.image_size) ** 2) - _SCORING_SHARE * images)
 
     seen = affordable(probed.image_size, 1)
     if is_open:

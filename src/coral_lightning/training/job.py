@@ -32,7 +32,7 @@ from coral_lightning.runs.model import Model
 from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.acceleration import Accelerate
-from coral_lightning.training.budget import fastest_of, fit_to_budget, has_given_length
+from coral_lightning.training.budget import CLOSING_SECONDS, fastest_of, fit_to_budget, has_given_length
 from coral_lightning.training.callbacks import History, KeepBest, SaveRun, StopWithSchedule
 from coral_lightning.training.datamodule import OrdinalDataModule
 from coral_lightning.training.module import OrdinalModule
@@ -48,8 +48,7 @@ from coral_lightning.training.trainer import (
     tidy_libraries,
 )
 
-_BUDGET_AIM = 0.97
-_CLOSING_SECONDS = 2.0  # the refit, the statistics, the report and the exit
+_BUDGET_AIM = 0.98
 
 
 def run_job(settings: TrainSettings, run: RunDirectory, started: float, callbacks: Sequence[Callback] = ()) -> None:
@@ -166,7 +165,7 @@ class _Job:
         self.module.network.train()
         assert self.settings.time_budget
         end = self.started + _BUDGET_AIM * self.settings.time_budget
-        return Deadline(end - _CLOSING_SECONDS - per_image * closing_images, store_length)
+        return Deadline(end - CLOSING_SECONDS - per_image * closing_images, store_length)
 
     def _fit(self, trainer: Trainer) -> None:
         on_interrupt = signal.getsignal(signal.SIGINT)

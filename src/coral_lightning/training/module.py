@@ -32,7 +32,7 @@ from coral_lightning.training.own_batches import as_batch
 from coral_lightning.training.plan import Schedule, loss_weights
 from coral_lightning.training.recipes import complete
 
-_STEPS_BETWEEN_CHECKS = 25  # reading the loss makes the CPU wait for the GPU
+_STEPS_BETWEEN_LOGS = 25  # logging takes a fifth of the host's time in a step, and checking waits for the GPU
 _LONGEST_OPEN_WARMUP = 200  # steps; a Trainer's max_epochs may be no more than a ceiling for early stopping
 
 
@@ -148,15 +148,21 @@ class OrdinalModule(LightningModule):
     def on_train_epoch_start(self) -> None:
         # Dropout then depends on the epoch alone, so resuming needs no stored random state.
         torch.manual_seed(derived_seed(self.settings.seed, self.current_epoch, self.global_rank + 1))
+        self._unlogged: list[tuple[Tensor, int]] = []
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         batch = as_batch(batch, self._start.spec)
         if self.validation:
             self.validation = self.val_mae = None
         loss = self._loss(batch.pixels, batch.target)
-        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(batch.target), sync_dist=True)
-        if batch_index % _STEPS_BETWEEN_CHECKS == 1:
-            self._require_finite(loss)
+        self._unlogged.append((loss.detach() * len(batch.target), len(batch.target)))
+        is_last = self.trainer.is_last_batch or (self.schedule and self.global_step + 1 >= self.schedule.steps)
+        if is_last or batch_index % _STEPS_BETWEEN_LOGS == 0:
+            sums, counts = zip(*self._unlogged, strict=True)
+            self._unlogged.clear()
+            mean = torch.stack(sums).sum() / sum(counts)
+            self._require_finite(mean)
+            self.log("train_loss", mean, on_step=False, on_epoch=True, batch_size=sum(counts), sync_dist=True)
         return loss
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
