@@ -73,6 +73,12 @@ def test_resume_follows_moved_data_but_refuses_changes(cli, interrupted, tmp_pat
     assert not cli("train", f"resume={run}", "dataset.root=new").error
 
 
+def test_resume_keeps_to_its_own_rows_when_the_layout_would_now_be_refused(cli, interrupted, tmp_path):
+    run = interrupted(2, "dataset=folder", f"dataset.root={graded_folder(tmp_path / 'photos', [1, 2])}")
+    noise_image(tmp_path / "photos/1/masks/0.png", 0)
+    assert not cli("train", f"resume={run}").error and sum(metrics_of(run)["data"]["images"].values()) == 24
+
+
 RARELY = "seconds_between_saves=1e9"
 
 

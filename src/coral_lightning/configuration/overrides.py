@@ -49,9 +49,9 @@ def quoted(override: str) -> str:
     """
     key, _, value = override.partition("=")
     # The folder 2024_01_15 would become the number 20240115, and "Smith, J" a sweep.
-    is_text = key.rpartition(".")[2] in _TEXT_KEYS and not value.startswith(("'", '"', "["))
+    is_text = key.rpartition(".")[2] in _TEXT_KEYS and not value.startswith(("'", '"', "[")) and "${" not in value
     is_number = re.fullmatch(r"[\d_.e+-]+", value) and not key.endswith("column")
-    if is_text and (is_number or ", " in value or re.search(r"(?<!\$)\{", value)):
+    if is_text and (is_number or ", " in value or "{" in value):
         return f"{key}={hydra_value(value)}"
     try:
         OverridesParser.create().parse_overrides([override])

@@ -20,7 +20,7 @@ from coral_lightning.faces.geometry import STABLE, Similarity
 from coral_lightning.parallel import parallel_map
 
 _SAMPLE = 64
-_SAME_FRAMING = 0.02  # share of the side
+_SAME_FRAMING = 0.02  # share of the width
 
 
 @dataclass(frozen=True)

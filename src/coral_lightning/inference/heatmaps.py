@@ -37,9 +37,9 @@ def contributions(network: OrdinalNetwork, pixels: Tensor) -> Tensor:
     for name, gradient in zip(stages[::-1], gradients[::-1], strict=True):
         shares = as_positions(outputs[name].detach().cpu() * gradient.cpu()).sum(2)
         # A transformer's class and register tokens come first; after its last block, only they have a gradient.
-        side = math.isqrt(shares.shape[1])
-        if side > 1 and shares[:, -(side**2) :].any():
-            return shares[:, -(side**2) :].unflatten(1, (side, side))
+        length = math.isqrt(shares.shape[1])
+        if length > 1 and shares[:, -(length**2) :].any():
+            return shares[:, -(length**2) :].unflatten(1, (length, length))
     if not gradients or all(as_positions(gradient).shape[1] < 4 for gradient in gradients):
         raise UserError(f"{network.architecture.backbone} has no stage that keeps places, so it gives no heat maps.")
     return torch.zeros(len(pixels), 1, 1)

@@ -45,7 +45,7 @@ class Predictor:
         """One row per image, in order, or with `faces` one per face. An unreadable image's row has an `error`."""
         import pandas as pd
 
-        if problem := self.interval_problem(level):
+        for problem in self.problems(level):
             warnings.warn(problem, stacklevel=2)
         rows = list(self.stream(images, level, probabilities, faces))
         columns = self.columns(probabilities, bool(faces))

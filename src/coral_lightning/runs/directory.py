@@ -132,7 +132,7 @@ class RunDirectory:
             raise UserError(f"{self.path / METRICS} is damaged. Delete it and resume the run.") from error
 
     def write_error(self, message: str) -> None:
-        """The first message stands, since later ones from other ranks are its consequences."""
+        """The first message stands, since later ones from other processes are its consequences."""
         if not (self.path / ERROR).exists():
             write_text(self.path / ERROR, message + "\n")
 

@@ -18,12 +18,13 @@ from coral_lightning.data.batches import EvaluationBatches, PixelStore, Rows, Sh
 from coral_lightning.data.labels import label_key
 from coral_lightning.data.prepare import prepare, preprocessing_for
 from coral_lightning.data.sources import read_source
+from coral_lightning.data.sources.source import Source
 from coral_lightning.errors import UserError
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.plugins import import_plugins
 from coral_lightning.runs.checkpoint import load_model
 from coral_lightning.runs.spec import ModelSpec
-from coral_lightning.settings import TrainSettings
+from coral_lightning.settings import TrainSettings, as_list
 from coral_lightning.training.plan import choose_batch_size
 from coral_lightning.training.recipes import complete
 
@@ -42,13 +43,20 @@ class OrdinalDataModule(LightningDataModule):
         settings: TrainSettings | None = None,
         choose: Callable[[TrainSettings, int, ModelSpec | None], TrainSettings] = complete,
         spec: ModelSpec | None = None,
-        splits: dict[str, str] | None = None,
+        splits: list[dict[str, str]] | None = None,
     ) -> None:
         super().__init__()
         settings = settings or settings_from(new_config(*compose_training(data_overrides(data, overrides))))
         import_plugins(settings.plugins)
         dataset = settings.dataset
-        source = read_source(dataset, data if isinstance(data, pd.DataFrame) else None)
+        try:
+            source = read_source(dataset, data if isinstance(data, pd.DataFrame) else None)
+        except UserError:
+            if not splits:
+                raise
+            # A layout that the run's release accepted may be refused by now, but its labels are settled.
+            root = dataset.root or Path(as_list(dataset.file)[0]).parent
+            source = Source(Path(root), pd.DataFrame(splits, dtype=object))
         self.ancestor = load_model(Path(settings.init)) if settings.init and not spec else None
         before, scale = self.ancestor.spec if self.ancestor else None, spec.scale if spec else None
         if before and dataset.ranks is None and _suits(before.scale, source.table["label"]):
@@ -59,8 +67,9 @@ class OrdinalDataModule(LightningDataModule):
         assert self.settings.image_size
         known = spec or before
         steps = known.preprocessing if known else preprocessing_for(dataset, self.settings.image_size)
+        stored = {row["path"]: row["split"] for row in splits} if splits else None
         origin = self.ancestor.provenance if self.ancestor else None
-        self.data = prepare(dataset, steps.with_white_level(dataset.white_level), source, scale, splits, origin)
+        self.data = prepare(dataset, steps.with_white_level(dataset.white_level), source, scale, stored, origin)
 
     @property
     def scale(self) -> Scale:

@@ -105,7 +105,7 @@ class _Job:
             settings=settings,
             choose=choose,
             spec=ModelSpec.from_dict(last["spec"]) if last else None,
-            splits={row["path"]: row["split"] for row in self.run.read_splits()} if has_splits else None,
+            splits=self.run.read_splits() if has_splits else None,
         )
         for aspect, before in provenance_of(saved).fingerprints.items() if saved else ():
             if datamodule.data.fingerprints[aspect] != before:
