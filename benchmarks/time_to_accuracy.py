@@ -128,7 +128,7 @@ def main() -> None:
             f"{row.seconds:.0f}",
             f"{row.val:.3f}",
             f"{row.test:.3f}",
-            f"{row.exact:.1%}",
+            "" if pd.isna(row.exact) else f"{row.exact:.1%}",
             f"{row.gigabytes:.1f}",
         ]
         for row in table.itertuples()

@@ -22,9 +22,8 @@ def read_dicom(stream: IO[bytes]) -> tuple[Image.Image | Deep, int]:
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
     patient = str(dataset.get("PatientID") or "").strip()
-    return _picture(dataset, pixels.pixel_array(dataset, index=0)), 0 if is_placeholder(patient) else digest(
-        patient.encode()
-    )
+    picture = _picture(dataset, pixels.pixel_array(dataset, index=0))
+    return picture, 0 if is_placeholder(patient) else digest(patient.encode())
 
 
 def _picture(dataset: pydicom.Dataset, stored: np.ndarray) -> Image.Image | Deep:

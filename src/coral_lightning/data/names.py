@@ -65,9 +65,9 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         raise UserError(f"dataset.pattern={pattern} must hold {{label}}, {{group}} or {{split}}, each at most once.")
     tokens = parts[1::2]
     for place, (token, following) in enumerate(zip(tokens, [*tokens[1:], ""], strict=True)):
-        text = {"{label}": r"-?\d*\.\d+|[^/]+?", "{group}": "[^/]+" if following[:1] == "{" else "[^/]+?"}.get(
-            token, "[^/]+?"
-        )
+        text = "[^/]+" if token == "{group}" and following.startswith("{") else "[^/]+?"
+        if token == "{label}":
+            text = rf"-?\d*\.\d+|{text}"  # a decimal point is part of the label, not the start of the extension
         parts[2 * place + 1] = {"*": "[^/]*", "?": "[^/]"}.get(token[0], f"(?P<{token[1:-1]}>{text})")
     parts[::2] = map(re.escape, parts[::2])
     return re.compile(rf"(?:^|/){''.join(parts)}\Z", re.IGNORECASE)

@@ -144,10 +144,9 @@ def load_images(
         lines = listing([f"{path}: {reason}" for path, reason in bad.items()], most=10 if is_all else 50)
         raise UserError(f"{len(bad):,} of {len(paths):,} images under {root} cannot be used:\n{lines}\n{remedy}")
     usable = table[[path not in bad for path in paths]].reset_index(drop=True)
-    facts = {name: cache.records[name] for name in ("digest", "patient")}
-    return usable.assign(
-        slot=cache.slots, **facts, sketch=list(map(bytes, sketches(cache.records["signature"])))
-    ), cache
+    facts: dict[str, Any] = {name: cache.records[name] for name in ("digest", "patient")}
+    facts["sketch"] = list(map(bytes, sketches(cache.records["signature"])))
+    return usable.assign(slot=cache.slots, **facts), cache
 
 
 def with_units(

@@ -97,10 +97,10 @@ def _given_images(settings: TrainSettings, images: int) -> int:
     return make_schedule(settings, math.ceil(images / batch)).steps * batch if has_given_length(settings) else 0
 
 
-def fastest_of(work: Callable[[], object], trials: int = 2) -> float:
+def fastest_of(work: Callable[[], object]) -> float:
     """In seconds, after one call to warm up."""
     times = []
-    for _ in range(1 + trials):
+    for _ in range(3):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)

@@ -103,10 +103,8 @@ class SaveRun(Checkpoint):
         self._due = time.monotonic() + (seconds_between_saves or 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        may_stop = trainer.current_epoch + 1 >= (trainer.min_epochs or 0) and trainer.global_step >= (
-            trainer.min_steps or 0
-        )
-        self._is_finished = trainer.should_stop and may_stop
+        has_epochs = trainer.current_epoch + 1 >= (trainer.min_epochs or 0)
+        self._is_finished = trainer.should_stop and has_epochs and trainer.global_step >= (trainer.min_steps or 0)
         started = time.monotonic()
         if trainer.strategy.broadcast(self._is_finished or started >= self._due):  # each process has its own clock
             self._save_best(trainer)

@@ -161,7 +161,7 @@ class _Job:
 
         backend = TorchBackend([self.module.model], str(self.hardware.first_device))
         crops = self.data.preprocessing.centre(self.data.pixels[self.data.table["slot"][: backend.batch_size]])
-        per_image = fastest_of(lambda: backend.encode(0, crops), trials=1) / len(crops)
+        per_image = fastest_of(lambda: backend.encode(0, crops)) / len(crops)
         self.module.network.train()
         assert self.settings.time_budget
         end = self.started + _BUDGET_AIM * self.settings.time_budget

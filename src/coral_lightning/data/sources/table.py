@@ -172,10 +172,8 @@ def _flagged_split(cells: Cells, place: int) -> str:
 
 
 def _splits(cells: Cells, place: int) -> pd.Series:
-    texts, remedy = (
-        cells.frame[place],
-        f"Mend the column {cells.name(place)!r}, or ignore it: dataset.split_column=null",
-    )
+    texts = cells.frame[place]
+    remedy = f"Mend the column {cells.name(place)!r}, or ignore it: dataset.split_column=null"
     if flagged := _flagged_split(cells, place):
         other = "test" if flagged == "train" else "train"
         texts = texts.str.lower().replace({word: flagged if yes else other for word, yes in _YES_OR_NO.items()})
