@@ -15,6 +15,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from coral_lightning.data.tables import TABLE_SUFFIXES
 from coral_lightning.errors import UserError, hydra_value
 from coral_lightning.plugins import BACKBONES, HEADS, READERS
 from coral_lightning.settings import TrainSettings
@@ -113,7 +114,8 @@ def data_overrides(data: object, overrides: Sequence[str]) -> list[str]:
     if data is None:
         return list(overrides)
     if isinstance(data, str | os.PathLike):
-        is_table = Path(data).expanduser().is_file()
+        path = Path(data).expanduser()
+        is_table = path.is_file() or (path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir())
         keys = {"dataset": "table" if is_table else "folder"}
         keys["dataset.file" if is_table else "dataset.root"] = hydra_value(os.fspath(data))
     elif hasattr(data, "columns"):

@@ -145,7 +145,8 @@ def _no_header(file: Path, top: list[Row], wanted: dict, is_image: Callable[[str
     others = [place for place in range(len(widest)) if place != path]
     if "label" not in wanted or not others:
         return UserError(f"{message} Name the column of paths 'path', or set dataset.path_column.")
-    if problem := one_hot_problem(widest, pd.DataFrame([cells for _, cells in top if cells is not widest])):
+    rows = pd.DataFrame([dict(enumerate(cells)) for _, cells in top if cells is not widest])
+    if problem := one_hot_problem(widest, rows):
         return UserError(f"{message}\n{problem}")
     label = next((place for place in others if _USUAL_LABEL_NAMES.search(column_key(widest[place]))), others[0])
     has_header = not is_image(widest[path])

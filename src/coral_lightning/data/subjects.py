@@ -17,7 +17,7 @@ from coral_lightning.data.copies import copy_pairs
 from coral_lightning.data.labels import label_key
 from coral_lightning.data.listing import has_image_extension
 from coral_lightning.data.names import is_placeholder
-from coral_lightning.data.sources.source import ATTRIBUTE, group_key
+from coral_lightning.data.sources.source import ATTRIBUTE, folder_names, group_key
 from coral_lightning.errors import UserError
 
 _SUBJECT = "(patient|subject|person|participant|specimen|case|mrn|pid)"
@@ -164,13 +164,14 @@ def _column_keys(table: pd.DataFrame) -> Iterator[_Key]:
 
 def _path_keys(table: pd.DataFrame) -> Iterator[_Key]:
     """Coarse keys come first. A subject's images may lie under several labels, so only names count, not whole paths."""
-    parts = [path.lower().split("/") for path in table["path"]]
-    folders = pd.DataFrame([part[:-1] for part in parts], dtype=object).fillna("")
+    paths = pd.Series([path.lower() for path in table["path"]], dtype=object)
+    folders = folder_names(paths).fillna("")
     for depth in folders:
         if (values := folders[depth]).nunique() > 1:
             example = values.max()
             yield _Key(f"folders such as {example!r}", values, bool(_SUBJECT_FOLDER.match(example)))
-    stems = [name.rpartition(".")[0] if has_image_extension(name) else name for *_, name in parts]
+    files = (path.rpartition("/")[2] for path in paths)
+    stems = [name.rpartition(".")[0] if has_image_extension(name) else name for name in files]
     words = _without_the_label([[*filter(None, _NAME_PARTS.split(stem))] for stem in stems], table["label"])
     longest = max(map(len, words))
     for count in [*range(1, min(longest, _MOST_NAME_PARTS + 1)), *[-1] * (longest > _MOST_NAME_PARTS)]:

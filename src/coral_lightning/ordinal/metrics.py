@@ -4,6 +4,7 @@ Each headline metric is a function of sums over images, so one formula serves th
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -54,7 +55,8 @@ def bootstrap(
         times = np.stack([np.bincount(row, minlength=count) for row in np.atleast_2d(drawn)])
         return np.stack(list(statistics(times @ sums).values()))
 
-    with np.errstate(all="ignore"):
+    # A metric may be undefined in some resamples, of which SciPy warns. They are left out below.
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):
         samples = stats.bootstrap(
             (np.arange(count),),
             of_draws,

@@ -9,7 +9,7 @@ import pandas as pd
 from coral_lightning.data.labels import GRADE_NAME, label_key
 from coral_lightning.data.listing import glob_test, walk_images
 from coral_lightning.data.names import split_mentioned, split_named
-from coral_lightning.data.sources.source import Source, text_frame, with_pattern_fields
+from coral_lightning.data.sources.source import Source, folder_names, text_frame, with_pattern_fields
 from coral_lightning.errors import UserError, listing, paste
 from coral_lightning.settings import DatasetSettings, as_list
 
@@ -27,9 +27,7 @@ def read_folder(settings: DatasetSettings) -> Source:
     notes: list[str] = []
     if settings.pattern:
         table = with_pattern_fields(table, settings.pattern, notes)
-    folders = pd.DataFrame(
-        [[name.strip() for name in path.split("/")[:-1]] for path in table["path"]], table.index, dtype=object
-    )
+    folders = folder_names(table["path"])
     depth, splits = _split_level(root, folders, table["path"], is_strict="split" not in table)
     if "split" not in table:
         table["split"] = splits

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
@@ -36,6 +37,12 @@ class Source:
 def text_frame(**columns: Sequence[object]) -> pd.DataFrame:
     """pandas' own string type cannot hold the file names that are not valid Unicode."""
     return pd.DataFrame(columns, dtype=object)
+
+
+def folder_names(paths: pd.Series) -> pd.DataFrame:
+    """One column for each depth, with None where a path has no folder that deep."""
+    levels = zip_longest(*([name.strip() for name in path.split("/")[:-1]] for path in paths))
+    return pd.DataFrame(dict(enumerate(levels)), paths.index, dtype=object)
 
 
 def group_key(text: str) -> str:
