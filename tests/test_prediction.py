@@ -8,12 +8,14 @@ import pytest
 import torch
 from helpers import graded_folder, metrics_of, model_of, noise_image, rows_of, synthetic_root
 from PIL import Image
+from timm.models.vgg import VGG
 
 from coral_lightning import UserError, load
 from coral_lightning.inference.decoder import Encoder
 from coral_lightning.inference.heatmaps import contributions
 from coral_lightning.models.architecture import Architecture
 from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.plugins import BACKBONES
 from coral_lightning.runs.model import Model
 
 
@@ -184,11 +186,15 @@ def test_the_shares_of_a_heat_map_add_up_to_corals_score(trained, images):
     [
         "image_size=64",
         pytest.param("backbone=timm backbone.name=test_vit image_size=64 optimizer.lr=1e-3", marks=pytest.mark.slow),
-        pytest.param("backbone=timm backbone.name=vgg11_bn image_size=64 optimizer.lr=1e-5", marks=pytest.mark.slow),
+        pytest.param("backbone=small_vgg image_size=64", marks=pytest.mark.slow),
     ],
 )
-def test_heat_maps_point_at_the_cause(cli, train, tmp_path, keys):
+def test_heat_maps_point_at_the_cause(cli, train, tmp_path, monkeypatch, keys):
     """The grade is the redness of a spot in one of the corners."""
+    layers = [8, "M", 16, "M", 32, "M"]
+    monkeypatch.setitem(
+        BACKBONES, "small_vgg", lambda *_: VGG(layers, 0, mlp_ratio=1 / 64, norm_layer=torch.nn.BatchNorm2d)
+    )
     random, corners = np.random.default_rng(0), {}
     for number in range(150):
         pixels, corner = random.integers(60, 120, (64, 64, 3), dtype=np.uint8), random.integers(2, size=2)
@@ -197,8 +203,9 @@ def test_heat_maps_point_at_the_cause(cli, train, tmp_path, keys):
         (tmp_path / f"spots/{number % 3}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(tmp_path / f"spots/{number % 3}/{number}.png")
         corners[f"{number}.png"] = tuple(corner)
-    steps = "trainer.max_steps=20" if "vgg" in keys else "trainer.max_epochs=10"
-    run = train(*keys.split(), steps, "backbone.pretrained=false", "seconds_between_saves=999", data="spots")
+    run = train(
+        *keys.split(), "trainer.max_epochs=10", "backbone.pretrained=false", "seconds_between_saves=999", data="spots"
+    )
     assert not any(cli("predict", f"model={run}", "input=spots/2", "heatmaps=maps").error for _ in range(2))
     hits = []
     for file in (tmp_path / "maps").iterdir():
@@ -206,4 +213,3 @@ def test_heat_maps_point_at_the_cause(cli, train, tmp_path, keys):
         redness = (colours[..., 0] - colours[..., 2]).reshape(2, 128, 2, 128).mean((1, 3))
         hits.append(np.unravel_index(redness.argmax(), (2, 2)) == corners[file.name])
     assert len(hits) == 50 and np.mean(hits) >= 0.8
-    shutil.rmtree(run)

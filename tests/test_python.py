@@ -131,6 +131,8 @@ def test_fit_loses_no_file_of_the_users_and_no_run_to_a_typo(train, tmp_path):
         train(data=pd.DataFrame({"path": ["a.png"], "label": [1]}), name=".")
     run = train("trainer.max_steps=1")
     before = {file: file.read_bytes() for file in run.glob("[!.]*.*")}
+    with pytest.raises(UserError, match="no file"):
+        fit("experiment=smoke", data=tmp_path / "mistyped.csv", output=tmp_path / "unread")
     with pytest.raises(UserError, match="no folder"):
         train("overwrite=true", data="phtoos")
     assert before == {file: file.read_bytes() for file in run.glob("[!.]*.*")}

@@ -69,7 +69,7 @@ def test_every_head_trains_with_every_paper_backbone(train, backbone, size, head
     torch.manual_seed(0)
     untrained = OrdinalNetwork(model.spec.architecture)
     assert not torch.equal(next(untrained.parameters()), next(model.network.parameters()))
-    assert metrics_of(run)["test"]["n"] == 4
+    assert metrics_of(run)["test"]["n"] == sum(row["split"] == "test" for row in rows_of(run / "splits.csv")) > 0
     shutil.rmtree(run)  # VGG's checkpoints are 2 GB
 
 

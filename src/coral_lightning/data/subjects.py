@@ -101,7 +101,7 @@ def find_subjects(table: pd.DataFrame, pictures: pd.Series, use_paths: bool) -> 
     # A unit that two keys have joined takes its first name.
     named = names[names != ""].sort_values()
     first = named.groupby(units[named.index]).first()
-    return pd.Series(units, table.index).map(first).fillna("").astype(object), used
+    return pd.Series(units, table.index).map(first).astype(object).fillna(""), used
 
 
 def possible_groups(table: pd.DataFrame, use_paths: bool) -> list[pd.Series]:

@@ -29,7 +29,9 @@ _RAISES, _LOWERS = np.array([255, 30, 0]), np.array([0, 110, 255])
 
 def contributions(network: OrdinalNetwork, pixels: Tensor) -> Tensor:
     """(batch, rows, columns), from the last stage whose places still matter."""
-    stages = stage_names(network.backbone)[-3:]
+    # VGG ends in a pooling, whose input gives the same shares at twice the resolution.
+    modules = {name: network.backbone.get_submodule(name) for name in stage_names(network.backbone)}
+    stages = [name for name, module in modules.items() if not isinstance(module, torch.nn.MaxPool2d)][-3:]
     with torch.enable_grad(), true_fp32(), network.recording(stages, lambda output: output) as outputs:
         features = network.features(pixels.float().requires_grad_())
         severity = network.head.severity(network.head(features.cpu())).sum()
