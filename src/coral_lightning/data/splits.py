@@ -60,7 +60,9 @@ def assign_splits(table: pd.DataFrame, settings: DatasetSettings) -> np.ndarray:
         )
     if settings.val_share and draws_val:
         splits[validated & ~trained & (splits == "train")] = "val"
-        draw("val", (splits == "train") & ~is_known, 1 - settings.val_share, 1)
+        # Each fold validates on other images, next to its test images, so that their luck averages out too.
+        end = 1 if settings.fold is None else max(settings.val_share, settings.fold / (settings.folds - 1))
+        draw("val", (splits == "train") & ~is_known, end - settings.val_share, end)
     if not (splits == "train").any():
         raise UserError(
             "There are too few distinct images or groups to fill training, validation and test. "

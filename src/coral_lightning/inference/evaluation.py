@@ -218,6 +218,7 @@ def _wider_words(scale: Scale, ranks: list[Any]) -> Scale:
 def _attributes(table: pd.DataFrame, by: Sequence[str] | None) -> dict[str, np.ndarray]:
     columns = {name.removeprefix(ATTRIBUTE): table[name].astype(str) for name in table if name.startswith(ATTRIBUTE)}
     if by is None:
+        columns.pop("split", None)  # one that the run was told to ignore; beside the run's own it would mislead
         most = min(_MOST_VALUES_UNASKED, len(table) // 2)
         chosen = {name: column for name, column in columns.items() if 1 < column.nunique() <= most}
     else:
