@@ -64,7 +64,12 @@ def test_folds_test_every_image_once():
     assert (sum(split(table, fold=fold)["split"] == "test" for fold in range(5)) == 1).all()
 
 
-def test_three_groups_fill_three_sides_and_two_are_refused():
+def test_folds_validate_on_different_images():
+    is_validated = [split(table_of(np.arange(500) % 4), fold=fold)["split"] == "val" for fold in range(5)]
+    assert sum(is_validated).max() == 1 and all(36 <= part.sum() <= 44 for part in is_validated)
+
+
+def test_three_groups_fill_three_splits_and_two_are_refused():
     assert split(table_of([0, 1] * 15, group=list("abc") * 10))["split"].nunique() == 3
     with pytest.raises(UserError, match="too few"):
         split(table_of([0, 1] * 15, group=list("ab") * 15))
