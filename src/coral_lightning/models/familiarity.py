@@ -1,6 +1,7 @@
 """Whether an image is like the training images: the Mahalanobis distance of each middle stage's mean activations.
 
 The last stage is left out. It has learned to ignore what does not bear on the label, such as blur.
+Activations are compared by their ratios, since lost detail shows as channels that fall from small to almost zero.
 """
 
 from collections.abc import Sequence
@@ -12,14 +13,20 @@ from torch import Tensor, nn
 from coral_lightning.models.backbones import stage_names
 
 _FLAGGED_SHARE = 0.01
-_LEAST_DEVIATIONS = 3.0  # with few validation images, their own 99th percentile would flag many more
+_LEAST_DEVIATIONS, _ENOUGH_IMAGES = 3.0, 500  # the 99th percentile of fewer validation images would flag many more
+_FAINT = 0.02  # of a stage's mean activation; below it, differences count rather than ratios
+_SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
 class Familiarity:
-    """Each list has one entry per stage. `limit` is in standard deviations of the logarithm of the distance."""
+    """`units` has one entry per channel, and each list one per stage.
+
+    `limit` is in standard deviations of the logarithm of the distance.
+    """
 
     stages: list[str]
+    units: Tensor
     means: list[Tensor]
     whiteners: list[Tensor]
     centre: Tensor
@@ -28,18 +35,21 @@ class Familiarity:
 
     def strangeness(self, activations: Tensor) -> Tensor:
         """Above 1 for an unfamiliar image. `activations` holds the stages side by side."""
-        distances = _log_distances(activations, self.means, self.whiteners)
+        distances = _log_distances((activations / self.units).asinh(), self.means, self.whiteners)
         return ((distances - self.centre) / self.spread).amax(1) / self.limit
 
     @staticmethod
     def fit(stages: list[str], widths: Sequence[int], training: Tensor, validation: Tensor) -> "Familiarity":
-        parts = training.double().split(list(widths), dim=1)
+        sizes = [part.abs().mean().expand(part.shape[1]) for part in training.split(list(widths), dim=1)]
+        units = _FAINT * torch.cat(sizes) + 1e-9
+        parts = (training / units).asinh().double().split(list(widths), dim=1)
         means, whiteners = [part.mean(0).float() for part in parts], [_whitener(part).float() for part in parts]
-        distances = _log_distances(validation, means, whiteners)
+        distances = _log_distances((validation / units).asinh(), means, whiteners)
         centre, spread = distances.mean(0), distances.std(0, correction=0).clamp(min=0.1)
         scores = ((distances - centre) / spread).amax(1)
-        limit = max(_LEAST_DEVIATIONS, scores.quantile(1 - _FLAGGED_SHARE, interpolation="higher").item())
-        return Familiarity(stages, means, whiteners, centre, spread, limit)
+        least = _LEAST_DEVIATIONS if len(scores) < _ENOUGH_IMAGES else 2.0
+        limit = max(least, scores.quantile(1 - _FLAGGED_SHARE, interpolation="higher").item())
+        return Familiarity(stages, units, means, whiteners, centre, spread, limit)
 
 
 def watched_stages(backbone: nn.Module) -> list[str]:
@@ -58,11 +68,9 @@ def _log_distances(activations: Tensor, means: list[Tensor], whiteners: list[Ten
 
 
 def _whitener(activations: Tensor) -> Tensor:
-    count, width = activations.shape
     deviations = activations - activations.mean(0)
     scale = deviations.square().mean(0).sqrt()
     scale = scale + 0.05 * scale.mean() + 1e-9  # a channel that is all but dead must not dominate
     standard = deviations / scale
-    variances, directions = torch.linalg.eigh(standard.T @ standard / count)
-    shrinkage = 0.02 * max(0.25, width / count)
-    return directions / (variances.clamp(min=0) + shrinkage).sqrt() / scale[:, None]
+    variances, directions = torch.linalg.eigh(standard.T @ standard / len(standard))
+    return directions / (variances.clamp(min=0) + _SHRINKAGE).sqrt() / scale[:, None]
