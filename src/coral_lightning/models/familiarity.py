@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from coral_lightning.models.backbones import stage_names
 
 _FLAGGED_SHARE = 0.01
-_LEAST_DEVIATIONS, _ENOUGH_IMAGES = 3.0, 500  # the 99th percentile of fewer validation images would flag many more
+_ENOUGH_IMAGES = 500  # the 99th percentile of fewer validation images would flag many more
+_LEAST_DEVIATIONS, _LEAST_DEVIATIONS_IF_FEW = 2.0, 3.0
 _FAINT = 0.02  # of a stage's mean activation; below it, differences count rather than ratios
 _SHRINKAGE = 0.5
 
@@ -47,7 +48,7 @@ class Familiarity:
         distances = _log_distances((validation / units).asinh(), means, whiteners)
         centre, spread = distances.mean(0), distances.std(0, correction=0).clamp(min=0.1)
         scores = ((distances - centre) / spread).amax(1)
-        least = _LEAST_DEVIATIONS if len(scores) < _ENOUGH_IMAGES else 2.0
+        least = _LEAST_DEVIATIONS_IF_FEW if len(scores) < _ENOUGH_IMAGES else _LEAST_DEVIATIONS
         limit = max(least, scores.quantile(1 - _FLAGGED_SHARE, interpolation="higher").item())
         return Familiarity(stages, units, means, whiteners, centre, spread, limit)
 

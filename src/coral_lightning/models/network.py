@@ -39,7 +39,7 @@ class OrdinalNetwork(nn.Module):
     def features(self, pixels: Tensor) -> Tensor:
         images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)  # channels-last without a copy
         # As whole rows: ONNX Runtime would spend a fifth of a small INT8 model's time on three colours at a time.
-        mean, std = (part.expand(3, 1, self.architecture.image_size) for part in (self.mean, self.std))
+        mean, std = (part.expand(3, 1, images.shape[-1]) for part in (self.mean, self.std))
         return self.backbone((images - mean) / std)
 
     @contextmanager
