@@ -1,5 +1,6 @@
 import shlex
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from helpers import (
 )
 from pytorch_lightning.callbacks import LambdaCallback
 
-from coral_lightning import OrdinalDataModule, UserError, load
+from coral_lightning import OrdinalDataModule, UserError, fit, load
 from coral_lightning.configuration.overrides import compose_training
 from coral_lightning.configuration.stored import new_config, settings_from
 from coral_lightning.data.prepare import preprocessing_for
@@ -26,9 +27,11 @@ from coral_lightning.models.architecture import Architecture
 from coral_lightning.models.network import OrdinalNetwork
 from coral_lightning.ordinal.heads import HEADS
 from coral_lightning.settings import DatasetSettings, TrainSettings
+from coral_lightning.training import budget
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates
 from coral_lightning.training.plan import choose_batch_size, make_schedule
 from coral_lightning.training.recipes import complete
+from coral_lightning.training.trainer import Hardware
 
 
 def test_a_run_writes_the_documented_directory(trained):
@@ -112,7 +115,8 @@ def completed(images, *overrides):
 
 def test_the_recipe_follows_the_data():
     own, faces = completed(1200, "dataset=folder"), completed(11_832, "dataset=utkface")
-    assert (own.backbone.name, own.backbone.stages, own.augment) == ("resnet18.tv_in1k", 3, True)
+    assert (own.backbone.name, own.optimizer.epochs, own.batch_size) == ("convnext_atto.d2_in1k", 6, 16)
+    assert completed(10**6, "dataset=folder").batch_size == 64 and not own.dataset.augment.flip
     assert (faces.backbone.name, faces.backbone.stages, faces.image_size) == ("resnet34.tv_in1k", None, 120)
     assert complete(own, 99) == own and completed(1200, "dataset=folder", "backbone.lr=0.5").backbone.lr == 0.5
     paper = completed(1200, "dataset=folder", "experiment=paper")
@@ -179,6 +183,24 @@ def test_a_lite_backbone_drops_its_last_stage_and_leaves_its_first_as_it_was(tra
         name.split(".")[0] for name in after if not torch.equal(after[name], weights[name])
     }
     assert unchanged == {"conv1", "bn1", "layer1"} and not any(name.startswith("layer4") for name in after)
+
+
+def test_the_default_backbone_from_a_file_trains_all_but_its_depthwise_filters_and_so_does_init(train, tmp_path):
+    weights = OrdinalNetwork(Architecture("convnext_atto", "coral", 3, 32)).backbone.state_dict()
+    torch.save({name: value.normal_(0, 0.1) for name, value in weights.items()}, tmp_path / "w.pt")
+    keys = ["dataset=synthetic", "dataset.count=100", "trainer.max_steps=1"]
+    first = fit(*keys, "backbone.pretrained=w.pt", "image_size=32", output="first")
+    for run in (first, fit(*keys, "init=first", output="second")):
+        after = model_of(run.path).network.backbone.state_dict()
+        assert all(torch.equal(after[name], weights[name]) == ("conv_dw" in name) for name in after)
+
+
+@pytest.mark.parametrize(("images_per_second", "size"), [(1, 64), (100, 160), (5000, 192)])
+def test_a_faster_machine_gets_a_larger_model_from_a_budget(monkeypatch, images_per_second, size):
+    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_: (96 / 160) ** 2 / images_per_second)
+    settings = settings_from(new_config(*compose_training(["dataset=folder"])))
+    chosen = budget.fit_to_budget(settings, 1000, None, Hardware("cpu", 1, 1, "32-true"), time.time() + 70)
+    assert chosen.image_size == size and ("tiny" in chosen.backbone.name) == (size == 192)
 
 
 def test_a_time_budget_finishes_its_schedule_and_can_be_repeated(train):

@@ -80,6 +80,7 @@ class BackboneSettings:
     image_size: int | None = 120
     stages: int | None = None  # keep only the first ones
     frozen: int | None = None  # pretrained stages that are not trained
+    frozen_depthwise: bool | None = None  # nor are the pretrained filters that each see one channel
     lr: float | None = None  # at batch 256, from pretrained weights
     head_lr_factor: float | None = None
     scratch_lr: float | None = 2e-3

@@ -25,14 +25,16 @@ class Encoder(nn.Module):
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         """The features (batch, views, m), then each watched stage's mean activations."""
-        with self.network.recording(self.stages, _mean_over_positions) as means:
+        with self.network.recording(self.stages, _mean_magnitude) as means:
             views = [self.network.features(pixels)]
         if self.flip:
             views.append(self.network.features(pixels.flip(2)))
         return [torch.stack(views, dim=1).float(), *(means[name] for name in self.stages)]
 
 
-def _mean_over_positions(output: Tensor) -> Tensor:
+def _mean_magnitude(output: Tensor) -> Tensor:
+    """Of each channel. Where no ReLU ends a stage, as in ConvNeXt, a signed mean would cancel."""
+    output = output.abs()
     is_channels_first = output.ndim == 4 and output.shape[2] == output.shape[3]  # needs no transposed copy
     return (output.mean((2, 3)) if is_channels_first else as_positions(output).mean(1)).float()
 

@@ -55,8 +55,11 @@ class OrdinalNetwork(nn.Module):
                 hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(partial(record, name)))
             yield kept
 
-    def freeze(self, stages: int) -> None:
-        """Stop training the stem and the first stages, which saves their share of the backward pass."""
+    def freeze(self, stages: int, depthwise: bool = False) -> None:
+        """Stop training the stem and the first stages, or the depthwise filters, which saves their gradients."""
+        for part in self.backbone.modules():
+            if depthwise and isinstance(part, nn.Conv2d) and 1 < part.groups == part.in_channels:
+                part.requires_grad_(False)
         names = stage_names(self.backbone)
         if not 0 <= stages <= len(names):
             raise UserError(f"backbone.frozen={stages}, but {self.architecture.backbone} has {len(names)} stages.")

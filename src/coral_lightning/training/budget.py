@@ -15,31 +15,36 @@ from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
 from coral_lightning.training.new_model import architecture_of
 from coral_lightning.training.plan import make_schedule
-from coral_lightning.training.recipes import AUTO, LITE, complete, use_backbone
+from coral_lightning.training.recipes import AUTO, complete, use_backbone
 from coral_lightning.training.trainer import Hardware
 
 
 class _Choice(NamedTuple):
     backbone: str
     image_size: int
-    cost: float  # of a pixel, against the lite backbone's
+    cost: float  # of a pixel, against that of the ladder's first backbone
     # It beats the choice before it once the budget pays for this many epochs, and this many images in all.
     epochs: float
     images: int
 
 
 _LADDER = [
-    _Choice(LITE, 64, 1, 0, 0),
-    _Choice(LITE, 80, 1, 0, 4000),
-    _Choice(LITE, 96, 1, 0, 6000),
-    _Choice(LITE, 128, 1, 4, 2500),
+    _Choice("convnext_atto", 64, 1, 0, 0),
+    _Choice("convnext_atto", 96, 1, 0, 2000),
+    _Choice("convnext_atto", 128, 1, 2, 2500),
+    _Choice("convnext_atto", 160, 1, 4, 2500),
+    _Choice("convnext_atto", 224, 1, 6, 3000),
+    _Choice("convnext_tiny", 192, 4.5, 5, 3000),
+]
+# The face sets gain nothing from more pixels.
+_FACE_LADDER = [
+    _Choice("resnet18_lite", 64, 1, 0, 0),
+    _Choice("resnet18_lite", 80, 1, 0, 4000),
+    _Choice("resnet18_lite", 96, 1, 0, 6000),
+    _Choice("resnet18_lite", 128, 1, 4, 2500),
     _Choice("resnet34_lite", 96, 2.3, 2, 20_000),
     _Choice("resnet34_lite", 112, 2.3, 4, 40_000),
-    _Choice(LITE, 160, 1, 5, 2500),
-    _Choice("resnet34_lite", 160, 2.3, 10, 10_000),
-    _Choice("resnet34_lite", 224, 2.3, 15, 15_000),
 ]
-_LARGEST_FOR_FACES = 128  # the face sets gain nothing from more
 # First guesses at the rest of the work. The run measures itself, and settles its length when the warm-up ends.
 CLOSING_SECONDS = 1.5  # the refit, the statistics, the report and the exit
 _DECODING_SECONDS = 0.001  # of one core, for each training image
@@ -54,9 +59,10 @@ def fit_to_budget(
         raise UserError("time_budget measures one device. Drop it, or set trainer.devices=1.")
     settings = deepcopy(settings)
     is_open = settings.backbone.name == AUTO and settings.backbone.pretrained is True and not ancestor
+    ladder = _FACE_LADDER if settings.dataset.name in FACE_SET_NAMES else _LADDER
     probed = deepcopy(settings)
     if is_open:
-        use_backbone(probed, LITE)
+        use_backbone(probed, ladder[0].backbone)
         probed.image_size = probed.image_size or 96
     probed = complete(probed, images, ancestor)
     assert probed.image_size
@@ -69,10 +75,9 @@ def fit_to_budget(
 
     seen = affordable(probed.image_size, 1)
     if is_open:
-        largest = _LARGEST_FOR_FACES if settings.dataset.name in FACE_SET_NAMES else math.inf
-        for choice in (choice for choice in _LADDER if choice.image_size <= largest):
+        for choice in ladder:
             count = affordable(settings.image_size or choice.image_size, choice.cost)
-            if choice is _LADDER[0] or count >= (
+            if choice is ladder[0] or count >= (
                 _given_images(probed, images) or max(choice.epochs * images, choice.images)
             ):
                 chosen, seen = choice, count
@@ -111,7 +116,7 @@ def _seconds_per_image(settings: TrainSettings, hardware: Hardware) -> float:
     architecture = architecture_of(settings, num_ranks=2)
     size, device = architecture.image_size, hardware.first_device
     network = OrdinalNetwork(architecture).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    network.freeze(settings.backbone.frozen or 0)
+    network.freeze(settings.backbone.frozen or 0, bool(settings.backbone.frozen_depthwise))
     pixels = 255 * torch.rand(16 if device.type == "cpu" else 128, size, size, 3, device=device)
 
     def step() -> float:

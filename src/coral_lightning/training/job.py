@@ -39,7 +39,7 @@ from coral_lightning.training.module import OrdinalModule
 from coral_lightning.training.optimization import learning_rates
 from coral_lightning.training.pace import Deadline, Pace, Progress
 from coral_lightning.training.plan import Schedule, make_schedule
-from coral_lightning.training.recipes import complete
+from coral_lightning.training.recipes import TUNED_KEYS, complete
 from coral_lightning.training.trainer import (
     Hardware,
     choose_hardware,
@@ -236,10 +236,7 @@ def _splits_table(data: PreparedData, settings: TrainSettings) -> Any:
 
 def _keys_to_repeat(settings: TrainSettings) -> str:
     """In place of time_budget, they give the same run on any machine."""
-    backbone = {
-        f"backbone.{key}": getattr(settings.backbone, key)
-        for key in ("name", "stages", "frozen", "lr", "head_lr_factor")
-    }
+    backbone = {f"backbone.{key}": getattr(settings.backbone, key) for key in ("name", "stages", *TUNED_KEYS)}
     keys = backbone | {
         "image_size": settings.image_size,
         "batch_size": settings.batch_size,

@@ -76,7 +76,8 @@ class OrdinalModule(LightningModule):
         source = ()  # or Lightning would compare it with the hyperparameters, which fails for an array
         self.save_hyperparameters(asdict(settings))
         self.network = model.network.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self.network.freeze((settings.backbone.frozen or 0) if settings.backbone.pretrained else 0)
+        if settings.backbone.pretrained:
+            self.network.freeze(settings.backbone.frozen or 0, bool(settings.backbone.frozen_depthwise))
         self.averaged = copy.deepcopy(self.network).requires_grad_(False).eval() if settings.optimizer.average else None
         counts = torch.tensor(model.provenance.training_counts or [1] * len(model.spec.scale))
         task_weights, class_weights = loss_weights(settings, counts, self.network.head.has_tasks)

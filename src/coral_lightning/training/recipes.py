@@ -14,9 +14,11 @@ from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
 from coral_lightning.training.plan import power_of_two_batch
 
-AUTO, LITE = "auto", "resnet18_lite"
-_EPOCHS, _MIN_STEPS = 10, 300
+AUTO = "auto"
+TUNED_KEYS = ("frozen", "frozen_depthwise", "lr", "head_lr_factor")  # how each backbone is best trained
+_LENGTH, _LITE_LENGTH = (10, 300), (6, 200)  # epochs, and the fewest steps
 _LITE_IMAGES_PER_SQUARED_BATCH = 16
+_PIXELS_IN_A_LAPTOPS_BATCH = 128 * 120**2
 _INIT_SHARE = 0.2  # of the usual length
 _EPOCHS_THAT_REPAY_AUGMENTING = 4
 
@@ -37,17 +39,17 @@ def complete(settings: TrainSettings, images: int, ancestor: ModelSpec | None = 
     if None not in (optimizer.epochs, optimizer.min_steps, settings.augment):  # as in every stored run
         return settings
 
-    is_lite, share = backbone.stages is not None, _INIT_SHARE if ancestor else 1
+    is_lite = bool(backbone.pretrained and (backbone.stages or backbone.frozen_depthwise))
+    share, (usual_epochs, usual_steps) = _INIT_SHARE if ancestor else 1, _LITE_LENGTH if is_lite else _LENGTH
     if optimizer.epochs is None:
-        optimizer.epochs = math.ceil(share * _EPOCHS)
+        optimizer.epochs = math.ceil(share * usual_epochs)
     if optimizer.min_steps is None:
-        optimizer.min_steps = math.ceil(share * _MIN_STEPS)
+        optimizer.min_steps = math.ceil(share * usual_steps)
     epochs = max(0, settings.trainer.get("max_epochs") or 0) or optimizer.epochs
     if settings.batch_size is None:
-        # A lite backbone learns most from many small steps. Any other is held to what a laptop's memory takes.
-        fitting = 128 * (120 / settings.image_size) ** 2
-        wanted = math.sqrt(epochs * images / _LITE_IMAGES_PER_SQUARED_BATCH) if is_lite else min(images / 32, fitting)
-        settings.batch_size = power_of_two_batch(wanted)
+        # A lite backbone learns most from many small steps.
+        wanted = math.sqrt(epochs * images / _LITE_IMAGES_PER_SQUARED_BATCH) if is_lite else images / 32
+        settings.batch_size = power_of_two_batch(min(wanted, _PIXELS_IN_A_LAPTOPS_BATCH / settings.image_size**2))
     if settings.augment is None:
         is_short = is_lite and settings.dataset.faces and epochs < _EPOCHS_THAT_REPAY_AUGMENTING
         settings.augment = "light" if is_short else True
@@ -68,8 +70,11 @@ def _backbone_file(choice: str) -> Any:
 def _default_backbone(settings: TrainSettings) -> str:
     weights = settings.backbone.pretrained
     if isinstance(weights, str) and Path(weights).is_file():
-        return "resnet34" if "layer1.2.conv1.weight" in read_weight_file(Path(weights)) else LITE
-    return LITE if weights and settings.dataset.name not in FACE_SET_NAMES else "resnet34"
+        names = read_weight_file(Path(weights))
+        if "conv1.weight" not in names:
+            return "convnext_atto"
+        return "resnet34" if "layer1.2.conv1.weight" in names else "resnet18_lite"
+    return "convnext_atto" if weights and settings.dataset.name not in FACE_SET_NAMES else "resnet34"
 
 
 def _follow(settings: TrainSettings, ancestor: ModelSpec) -> None:
@@ -84,7 +89,7 @@ def _follow(settings: TrainSettings, ancestor: ModelSpec) -> None:
         if settings.is_given(*keys) and given not in (needed, AUTO):
             raise UserError(f"init brings its own backbone, weights and image size, so drop {keys[0]}.")
     if (backbone.name, backbone.stages) != (before.backbone, before.stages):
-        for key in ("lr", "head_lr_factor", "frozen"):
+        for key in TUNED_KEYS:
             if not settings.is_given(f"backbone.{key}"):
                 setattr(backbone, key, None)
         for file in sorted((CONF / "backbone").glob("*.yaml")):
