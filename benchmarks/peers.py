@@ -94,11 +94,11 @@ def main() -> None:
     parser.add_argument("peer", choices=["loop", "fastai"])
     parser.add_argument("table", type=Path, help="a run's splits.csv, with whole numbers as labels")
     parser.add_argument("root", type=Path)
-    for name, kind in (("size", int), ("epochs", int), ("lr", float)):
+    for name, kind in (("size", int), ("epochs", int), ("lr", float), ("seed", int)):
         parser.add_argument(name, type=kind)
     options = parser.parse_args()
     table = pd.read_csv(options.table)
-    torch.manual_seed(0)
+    torch.manual_seed(options.seed)
 
     def read(path):
         return np.asarray(Image.open(options.root / path).convert("RGB").resize((options.size,) * 2, Image.BILINEAR))

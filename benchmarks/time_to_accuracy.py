@@ -13,13 +13,15 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchmarks.measuring import first_release, measure, print_hardware, print_table, train, use_fresh_cache
+from benchmarks.measuring import command, first_release, measure, print_hardware, print_table, train, use_fresh_cache
+from coral_lightning.runs.directory import RunDirectory
 
 # Image size, epochs and rate.
 PEERS = {
     "utkface": {"loop": [(64, 1, 1e-3), (96, 2, 1e-3), (96, 2, 4e-4)], "fastai": [(64, 1, 1e-2), (96, 2, 4e-3)]},
     "coffee": {"loop": [(128, 4, 1e-3), (160, 6, 5e-4)], "fastai": [(128, 4, 1e-2), (160, 6, 4e-3)]},
 }
+ACCURATE = ["experiment=accurate", "image_size=128"]
 STYLES = {"ours": ("o", "#0b6bcb"), "0.1.0": ("s", "#555555"), "loop": ("^", "#e08a00"), "fastai": ("v", "#b03a8c")}
 
 
@@ -42,34 +44,51 @@ class Results:
     def train(self, dataset: str, name: str, *keys: object, tool: str = "ours") -> dict:
         def work(run: Path) -> dict:
             measured, metrics = train(run, *keys, env=first_release(self.folder) if tool == "0.1.0" else None)
-            scores = {
-                "val": metrics["val"]["mae"],
-                "test": metrics["test"]["mae"],
-                "exact": metrics["test"]["accuracy"],
-            }
-            return {"seconds": measured.seconds, "gigabytes": measured.gigabytes} | scores
+            return {"seconds": measured.seconds, "gigabytes": measured.gigabytes} | _scores(metrics)
 
         return self.take(dataset, tool, name, work)
 
-    def peers(self, dataset: str, splits: Path, root: Path) -> None:
+    def ensemble(self, dataset: str, name: str, members: list[dict]) -> None:
+        def work(output: Path) -> dict:
+            models = [member["run"] for member in members]
+            measured = measure(command("evaluate", f"model={models}", "flip=true", f"output={output}"))
+            seconds = measured.seconds + sum(member["seconds"] for member in members)
+            return {"seconds": seconds, "gigabytes": measured.gigabytes} | _scores(RunDirectory(output).read_metrics())
+
+        self.take(dataset, "ours", name, work)
+
+    def peers(self, dataset: str, splits: Path, root: Path, seeds: int = 1) -> None:
+        """Each setting once, then each peer's best by validation with the other seeds."""
         for peer, grid in PEERS[dataset].items():
-            for size, epochs, lr in grid if peer == "loop" or find_spec(peer) else ():
+            if peer == "loop" or find_spec(peer):
+                best = min(grid, key=lambda setting: self._peer(dataset, peer, splits, root, setting, 0)["val"])
+                for seed in range(1, seeds):
+                    self._peer(dataset, peer, splits, root, best, seed)
 
-                def work(_: Path, arguments: tuple = (peer, splits, root, size, epochs, lr)) -> dict:
-                    measured = measure([sys.executable, "-W", "ignore", "-m", "benchmarks.peers", *map(str, arguments)])
-                    val, test = map(float, measured.output.split()[-2:])
-                    return {"seconds": measured.seconds, "gigabytes": measured.gigabytes, "val": val, "test": test}
+    def _peer(self, dataset: str, peer: str, splits: Path, root: Path, setting: tuple, seed: int) -> dict:
+        def work(_: Path) -> dict:
+            arguments = map(str, (peer, splits, root, *setting, seed))
+            measured = measure([sys.executable, "-W", "ignore", "-m", "benchmarks.peers", *arguments])
+            val, test = map(float, measured.output.split()[-2:])
+            return {"seconds": measured.seconds, "gigabytes": measured.gigabytes, "val": val, "test": test}
 
-                self.take(dataset, peer, f"{size} px, {epochs} epochs, rate {lr:g}", work)
+        name = "{} px, {} epochs, rate {:g}".format(*setting) + f", seed {seed}" * (seed > 0)
+        return self.take(dataset, peer, name, work)
+
+
+def _scores(metrics: dict) -> dict:
+    return {"val": metrics["val"]["mae"], "test": metrics["test"]["mae"], "exact": metrics["test"]["accuracy"]}
 
 
 def utkface(results: Results, root: Path, lists: Path) -> None:
     data = ["dataset=utkface", f"dataset.root={root}", f"dataset.splits={lists}"]
     seconds = results.train("utkface", "2 epochs", *data, "trainer.max_epochs=2", tool="0.1.0")["seconds"]
-    results.train("utkface", budget := f"time_budget={seconds // 12:.0f}", *data, budget)
     fast = results.train("utkface", "experiment=fast", *data, "experiment=fast")
-    results.train("utkface", budget := f"time_budget={seconds:.0f}", *data, budget)
+    for share in (12, 6, 1):
+        longest = results.train("utkface", budget := f"time_budget={seconds // share:.0f}", *data, budget)
     results.peers("utkface", Path(fast["run"], "splits.csv"), root)
+    accurate = results.train("utkface", " ".join(ACCURATE), *data, *ACCURATE)
+    results.ensemble("utkface, ensemble", "the last two, flip=true", [longest, accurate])
 
 
 def coffee(results: Results, labels: Path) -> None:
@@ -82,7 +101,7 @@ def coffee(results: Results, labels: Path) -> None:
     pd.read_csv(labels).iloc[::2].to_csv(half := results.folder / "half.csv", index=False)
     parent = results.train("coffee, half", "default", *data, f"dataset.file={half}")
     results.train("coffee", "init from half", *whole, f"init={parent['run']}")
-    results.peers("coffee", Path(default["run"], "splits.csv"), labels.parent)
+    results.peers("coffee", Path(default["run"], "splits.csv"), labels.parent, seeds=3)
 
 
 def solar(results: Results, labels: Path) -> None:
@@ -101,7 +120,9 @@ def draw(table: pd.DataFrame, file: Path) -> None:
         for tool, (marker, colour) in STYLES.items():
             rows = table[(table["dataset"] == dataset) & (table["tool"] == tool) & ~table["name"].str.contains("init")]
             axes.scatter(rows["seconds"], rows["test"], marker=marker, color=colour, label=tool)
-        axes.set(title=dataset, xlabel="seconds, whole process", ylabel="test MAE", xlim=(0, None))
+        axes.set(title=dataset, xlabel="seconds, whole process", ylabel="test MAE", xscale="log")
+        axes.set_xticks(ticks := [tick for tick in (30, 100, 300, 1000) if tick < axes.get_xlim()[1]], map(str, ticks))
+        axes.minorticks_off()
         axes.grid(alpha=0.25)
     names = ["coral_lightning", "its release 0.1.0", "tuned PyTorch loop", "fastai"]
     figure.legend(axes.get_legend_handles_labels()[0], names, loc="outside lower center", ncols=4, frameon=False)

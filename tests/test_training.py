@@ -116,6 +116,8 @@ def completed(images, *overrides):
 def test_the_recipe_follows_the_data():
     own, faces = completed(1200, "dataset=folder"), completed(11_832, "dataset=utkface")
     assert (own.backbone.name, own.optimizer.epochs, own.batch_size) == ("convnext_atto.d2_in1k", 6, 16)
+    plain = (completed(1200, "dataset=folder", key) for key in ("optimizer.average=null", "experiment=fast"))
+    assert own.optimizer.average and not any(each.optimizer.average for each in (faces, *plain))
     assert completed(10**6, "dataset=folder").batch_size == 64 and not own.dataset.augment.flip
     assert (faces.backbone.name, faces.backbone.stages, faces.image_size) == ("resnet34.tv_in1k", None, 120)
     assert complete(own, 99) == own and completed(1200, "dataset=folder", "backbone.lr=0.5").backbone.lr == 0.5

@@ -1,7 +1,6 @@
 # @package _global_
-# A stronger backbone on larger images, with averaged weights.
+# A stronger backbone on larger images.
 defaults:
   - override /backbone: convnext_tiny
 
 recipe: accurate
-optimizer: {epochs: 10, average: 0.99}

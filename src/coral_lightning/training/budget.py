@@ -34,16 +34,15 @@ _LADDER = [
     _Choice("convnext_atto", 128, 1, 2, 2500),
     _Choice("convnext_atto", 160, 1, 4, 2500),
     _Choice("convnext_atto", 224, 1, 6, 3000),
-    _Choice("convnext_tiny", 192, 4.5, 5, 3000),
+    _Choice("convnext_tiny", 192, 4, 5, 3000),
 ]
-# The face sets gain nothing from more pixels.
+# A short run on the face sets gains more from steps than from pixels.
 _FACE_LADDER = [
     _Choice("resnet18_lite", 64, 1, 0, 0),
     _Choice("resnet18_lite", 80, 1, 0, 4000),
     _Choice("resnet18_lite", 96, 1, 0, 6000),
-    _Choice("resnet18_lite", 128, 1, 4, 2500),
-    _Choice("resnet34_lite", 96, 2.3, 2, 20_000),
-    _Choice("resnet34_lite", 112, 2.3, 4, 40_000),
+    _Choice("convnext_tiny", 96, 5, 1.5, 5000),
+    _Choice("convnext_tiny", 128, 5, 4, 10_000),
 ]
 # First guesses at the rest of the work. The run measures itself, and settles its length when the warm-up ends.
 CLOSING_SECONDS = 1.5  # the refit, the statistics, the report and the exit

@@ -243,5 +243,6 @@ def _keys_to_repeat(settings: TrainSettings) -> str:
         "augment": settings.augment,
         "trainer.max_steps": settings.trainer.get("max_steps"),
         "optimizer.warmup": settings.optimizer.warmup,
+        "optimizer.average": settings.optimizer.average,
     }
     return " ".join(paste(key, value) for key, value in keys.items() if value is not None)

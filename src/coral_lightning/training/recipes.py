@@ -20,7 +20,8 @@ _LENGTH, _LITE_LENGTH = (10, 300), (6, 200)  # epochs, and the fewest steps
 _LITE_IMAGES_PER_SQUARED_BATCH = 16
 _PIXELS_IN_A_LAPTOPS_BATCH = 128 * 120**2
 _INIT_SHARE = 0.2  # of the usual length
-_EPOCHS_THAT_REPAY_AUGMENTING = 4
+_LONG_RUN = 4  # epochs; a shorter one repays neither strong augmentation nor averaging
+_AVERAGE = 0.99
 
 
 def complete(settings: TrainSettings, images: int, ancestor: ModelSpec | None = None) -> TrainSettings:
@@ -51,8 +52,10 @@ def complete(settings: TrainSettings, images: int, ancestor: ModelSpec | None = 
         wanted = math.sqrt(epochs * images / _LITE_IMAGES_PER_SQUARED_BATCH) if is_lite else images / 32
         settings.batch_size = power_of_two_batch(min(wanted, _PIXELS_IN_A_LAPTOPS_BATCH / settings.image_size**2))
     if settings.augment is None:
-        is_short = is_lite and settings.dataset.faces and epochs < _EPOCHS_THAT_REPAY_AUGMENTING
-        settings.augment = "light" if is_short else True
+        settings.augment = "light" if is_lite and settings.dataset.faces and epochs < _LONG_RUN else True
+    if optimizer.average is None and not settings.is_given("optimizer.average"):
+        # A small validation set often prefers an early epoch by chance, and averaged weights are good even then.
+        optimizer.average = _AVERAGE if is_lite and epochs >= _LONG_RUN else 0.0
     return settings
 
 
