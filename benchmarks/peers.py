@@ -1,7 +1,7 @@
 """The alternatives, each given its best chance: images resized once, pretrained ResNet-18, and bf16 where it is fast.
 
 loop:   plain PyTorch with coral-pytorch's layer and loss, biases started from the labels, AdamW and one cycle.
-fastai: vision_learner, unfrozen, and fit_one_cycle, as a regression, on squished images.
+fastai: vision_learner, unfrozen, and fit_one_cycle, on squished images: a classifier of grades, a regression of ages.
 
 The last line printed is the validation MAE, then the test MAE.
 """
@@ -70,23 +70,23 @@ def fastai(images, ranks, splits, options):
             self.context.__exit__(None, None, None)
             self.learn.pred = self.pred.float()
 
-    order = np.flatnonzero(splits != "test")
+    order, classifies = np.flatnonzero(splits != "test"), ranks.max() < 10
     block = fast.DataBlock(
-        (fast.ImageBlock, fast.RegressionBlock),
+        (fast.ImageBlock, fast.CategoryBlock if classifies else fast.RegressionBlock),
         get_x=images.__getitem__,
-        get_y=lambda row: float(ranks[row]),
+        get_y=lambda row: (int if classifies else float)(ranks[row]),
         splitter=fast.IndexSplitter(np.flatnonzero(splits[order] == "val")),
         batch_tfms=[fast.Flip()],
     )
     loaders = block.dataloaders(order.tolist(), bs=BATCH, num_workers=0)
-    span = (-0.5, ranks.max() + 0.5)
-    learner = fast.vision_learner(loaders, BACKBONE, y_range=span, loss_func=fast.L1LossFlat(), cbs=[Bfloat16()])
+    regression = {} if classifies else {"y_range": (-0.5, ranks.max() + 0.5), "loss_func": fast.L1LossFlat()}
+    learner = fast.vision_learner(loaders, BACKBONE, cbs=[Bfloat16()], **regression)
     learner.model.to(memory_format=torch.channels_last)
     with learner.no_bar(), learner.no_logging():
         learner.unfreeze()
         learner.fit_one_cycle(options.epochs, slice(options.lr / 10, options.lr))
         estimates, _ = learner.get_preds(dl=loaders.test_dl(np.flatnonzero(splits != "train").tolist()))
-    return estimates[:, 0].round().clamp(0, ranks.max()).numpy()
+    return ((estimates.cumsum(1) < 0.5).sum(1) if classifies else estimates[:, 0].round().clamp(0, ranks.max())).numpy()
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from coral_lightning.runs.directory import RunDirectory
 # Image size, epochs and rate.
 PEERS = {
     "utkface": {"loop": [(64, 1, 1e-3), (96, 2, 1e-3), (96, 2, 4e-4)], "fastai": [(64, 1, 1e-2), (96, 2, 4e-3)]},
-    "coffee": {"loop": [(128, 4, 1e-3), (160, 6, 5e-4)], "fastai": [(128, 4, 1e-2), (160, 6, 4e-3)]},
+    "coffee": {"loop": [(128, 4, 1e-3), (160, 6, 5e-4)], "fastai": [(128, 4, 8e-3), (128, 4, 2e-2)]},
 }
 ACCURATE = ["experiment=accurate", "image_size=128"]
 STYLES = {"ours": ("o", "#0b6bcb"), "0.1.0": ("s", "#555555"), "loop": ("^", "#e08a00"), "fastai": ("v", "#b03a8c")}
