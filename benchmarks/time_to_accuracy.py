@@ -5,6 +5,7 @@ Each result is stored as soon as it is ready, so the command continues where it 
 
 import argparse
 import json
+import statistics
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -57,13 +58,14 @@ class Results:
 
         self.take(dataset, "ours", name, work)
 
-    def peers(self, dataset: str, splits: Path, root: Path, seeds: int = 1) -> None:
-        """Each setting once, then each peer's best by validation with the other seeds."""
+    def peers(self, dataset: str, splits: Path, root: Path, seeds: int = 1) -> dict[str, list[dict]]:
+        """Runs each setting once. Returns each peer's best by validation, over the seeds."""
+        rows = {}
         for peer, grid in PEERS[dataset].items():
             if peer == "loop" or find_spec(peer):
                 best = min(grid, key=lambda setting: self._peer(dataset, peer, splits, root, setting, 0)["val"])
-                for seed in range(1, seeds):
-                    self._peer(dataset, peer, splits, root, best, seed)
+                rows[peer] = [self._peer(dataset, peer, splits, root, best, seed) for seed in range(seeds)]
+        return rows
 
     def _peer(self, dataset: str, peer: str, splits: Path, root: Path, setting: tuple, seed: int) -> dict:
         def work(_: Path) -> dict:
@@ -101,7 +103,10 @@ def coffee(results: Results, labels: Path) -> None:
     pd.read_csv(labels).iloc[::2].to_csv(half := results.folder / "half.csv", index=False)
     parent = results.train("coffee, half", "default", *data, f"dataset.file={half}")
     results.train("coffee", "init from half", *whole, f"init={parent['run']}")
-    results.peers("coffee", Path(default["run"], "splits.csv"), labels.parent, seeds=3)
+    loop = results.peers("coffee", Path(default["run"], "splits.csv"), labels.parent, seeds=3)["loop"]
+    budget = f"time_budget={statistics.fmean(row['seconds'] for row in loop) / 2:.0f}"
+    for seed in range(3):
+        results.train("coffee", f"{budget}, seed {seed}", *whole, budget, f"seed={seed}")
 
 
 def solar(results: Results, labels: Path) -> None:

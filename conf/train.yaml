@@ -61,7 +61,7 @@ hydra:
         coral-lightning train resume=outputs/my-run
 
       dataset     folder, table, utkface, morph2, afad, cacd, synthetic
-      backbone    auto, resnet18_lite, resnet34, vgg16, inception_v3, convnext_tiny, timm (with backbone.name) ...
+      backbone    auto, convnext_atto, convnext_tiny, resnet34, vgg16, inception_v3, timm (with backbone.name) ...
       head        coral, or_cnn, cross_entropy, corn, regression, soft_labels
       experiment  fast, accurate, scratch, paper, demo, smoke
       logger      csv, tensorboard, wandb, mlflow, none

@@ -49,6 +49,7 @@ def test_resident_and_streamed_batches_are_equal(monkeypatch):
         "backbone=vgg16 image_size=120 trainer.deterministic=true",
         "backbone=timm backbone.name=edgenext_xx_small image_size=64",  # copies from the host, so it cannot be captured
         "backbone=timm backbone.name=test_vit image_size=64 head=regression trainer.precision=16-mixed",
+        "backbone=convnext_atto image_size=64 optimizer.average=0.99",
         "time_budget=8 embed_images=true",
     ],
 )

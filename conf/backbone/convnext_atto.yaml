@@ -1,4 +1,4 @@
-# The depthwise filters' gradients take a third of a step on a CPU, and training them gains nothing.
+# The depthwise filters' gradients take up to a third of a step on a CPU, and training them gains little.
 name: convnext_atto.d2_in1k
 frozen_depthwise: true
 image_size: 160

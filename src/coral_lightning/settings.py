@@ -101,7 +101,7 @@ class OptimizerSettings:
     bias_lr_factor: float = 10.0
     schedule: str = "linear"
     warmup: float = 0.15
-    average: float | None = None  # decay of the moving average of the weights
+    average: float | None = None  # decay of the moving average of the weights; 0 for none
     epochs: int | None = 10  # when trainer.max_epochs is not set
     min_steps: int | None = 300
 
