@@ -1,6 +1,7 @@
 import shlex
 import shutil
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from helpers import (
     same_weights,
     synthetic_root,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from pytorch_lightning.callbacks import LambdaCallback
 
 from coral_lightning import OrdinalDataModule, UserError, fit, load
@@ -27,9 +30,9 @@ from coral_lightning.models.architecture import Architecture
 from coral_lightning.models.network import OrdinalNetwork
 from coral_lightning.ordinal.heads import HEADS
 from coral_lightning.settings import DatasetSettings, TrainSettings
-from coral_lightning.training import budget
+from coral_lightning.training import budget, pace
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates
-from coral_lightning.training.plan import choose_batch_size, make_schedule
+from coral_lightning.training.plan import Schedule, choose_batch_size, make_schedule
 from coral_lightning.training.recipes import complete
 from coral_lightning.training.trainer import Hardware
 
@@ -205,7 +208,33 @@ def test_a_faster_machine_gets_a_larger_model_from_a_budget(monkeypatch, images_
     assert chosen.image_size == size and ("tiny" in chosen.backbone.name) == (size == 192)
 
 
-def test_a_time_budget_finishes_its_schedule_and_can_be_repeated(train):
+@given(st.lists(st.tuples(st.floats(0.1, 0.9), st.integers(2, 200)), max_size=4))
+def test_moving_a_schedules_end_keeps_its_past_and_still_brings_the_rate_to_zero(moves):
+    schedule, step = Schedule(100, 10, warmup_steps=15), 15
+    for share, left in moves:
+        step += int(share * (schedule.steps - step))
+        past = list(map(schedule.factor, range(step + 1)))
+        schedule.move_end(step, step + left)
+        assert list(map(schedule.factor, range(step + 1))) == past
+    rates = list(map(schedule.factor, range(15, schedule.steps + 1)))
+    assert (np.diff(rates) < 0).all() and rates[-1] == 0
+
+
+@pytest.mark.parametrize("later_seconds", [0.5, 1, 1.6])
+def test_a_budget_holds_when_the_machine_changes_its_speed(monkeypatch, later_seconds):
+    trainer = SimpleNamespace(global_step=0, accumulate_grad_batches=1, is_global_zero=False, now=1.0)
+    monkeypatch.setattr(pace, "time", SimpleNamespace(time=lambda: trainer.now))
+    schedule = Schedule(1000, 10**6, warmup_steps=150)
+    callback = pace.Pace(schedule, 0, 0, pace.Deadline(1000, lambda: 100, lambda: None))
+    while trainer.global_step < schedule.steps:
+        trainer.global_step += 1
+        trainer.now += 1 if trainer.global_step < 200 else later_seconds
+        callback.on_train_batch_end(trainer, None, {"loss": torch.zeros(())}, None, trainer.global_step)
+    assert trainer.now == pytest.approx(900, abs=10)
+
+
+def test_a_time_budget_finishes_its_schedule_and_can_be_repeated(train, monkeypatch):
+    monkeypatch.setattr(pace, "_SECONDS_TO_REPLAN", 0)
     run = train("time_budget=5", "dataset.count=100", "image_size=16", "seconds_between_saves=99")
     training, last = metrics_of(run)["training"], torch.load(run / "last.ckpt", weights_only=True)
     assert last["global_step"] == training["steps"] == config_of(run)["trainer"]["max_steps"]

@@ -101,6 +101,7 @@ class OptimizerSettings:
     bias_lr_factor: float = 10.0
     schedule: str = "linear"
     warmup: float = 0.15
+    replans: Any = None  # a time budget's record: at each [step, end] the rate stopped falling towards that end
     average: float | None = None  # decay of the moving average of the weights; 0 for none
     epochs: int | None = 10  # when trainer.max_epochs is not set
     min_steps: int | None = 300

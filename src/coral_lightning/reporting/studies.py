@@ -17,7 +17,7 @@ from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.runs.directory import PREDICTIONS, TABLE, RunDirectory, find_runs
 
 _NO_EFFECT = ("seed", "command", "resume", "logger", "embed_images", "overwrite", "seconds_between_saves")
-_SET_BY_A_BUDGET = ("trainer.max_steps", "optimizer.warmup", "optimizer.epochs")
+_SET_BY_A_BUDGET = ("trainer.max_steps", "optimizer.warmup", "optimizer.replans", "optimizer.epochs")
 _ALWAYS_NAMED = ("dataset.name", "backbone.name", "head.name")
 
 

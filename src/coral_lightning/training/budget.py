@@ -44,7 +44,7 @@ _FACE_LADDER = [
     _Choice("convnext_tiny", 96, 5, 1.5, 5000),
     _Choice("convnext_tiny", 128, 5, 4, 10_000),
 ]
-# First guesses at the rest of the work. The run measures itself, and settles its length when the warm-up ends.
+# First guesses at the rest of the work. The run measures itself, and corrects its length as it goes.
 CLOSING_SECONDS = 1.5  # the refit, the statistics, the report and the exit
 _DECODING_SECONDS = 0.001  # of one core, for each training image
 _SCORING_SHARE = 0.35  # of an epoch's cost

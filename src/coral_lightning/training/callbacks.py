@@ -34,13 +34,9 @@ class StopWithSchedule(Callback):
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch + 1 >= self.schedule.epochs:
-            trainer.check_val_every_n_epoch = 1
-
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step >= self.schedule.steps:
-            trainer.should_stop = True
+            trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
 
 
 class History(Callback):

@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -157,15 +158,16 @@ class _Job:
         def store_length() -> None:
             self.settings.trainer["max_steps"] = self.schedule.steps
             self.settings.optimizer.warmup = round(self.schedule.warmup_steps / self.schedule.steps, 9)
+            self.settings.optimizer.replans = list(self.schedule.replans) or None
             self.run.write_config(asdict(self.settings))
 
-        backend = TorchBackend([self.module.model], str(self.hardware.first_device))
+        def time_closing() -> float:
+            return CLOSING_SECONDS + closing_images * fastest_of(lambda: backend.encode(0, crops)) / len(crops)
+
+        backend = TorchBackend([deepcopy(self.module.model)], str(self.hardware.first_device))
         crops = self.data.preprocessing.centre(self.data.pixels[self.data.table["slot"][: backend.batch_size]])
-        per_image = fastest_of(lambda: backend.encode(0, crops)) / len(crops)
-        self.module.network.train()
         assert self.settings.time_budget
-        end = self.started + _BUDGET_AIM * self.settings.time_budget
-        return Deadline(end - CLOSING_SECONDS - per_image * closing_images, store_length)
+        return Deadline(self.started + _BUDGET_AIM * self.settings.time_budget, time_closing, store_length)
 
     def _fit(self, trainer: Trainer) -> None:
         on_interrupt = signal.getsignal(signal.SIGINT)
@@ -243,6 +245,7 @@ def _keys_to_repeat(settings: TrainSettings) -> str:
         "augment": settings.augment,
         "trainer.max_steps": settings.trainer.get("max_steps"),
         "optimizer.warmup": settings.optimizer.warmup,
+        "optimizer.replans": settings.optimizer.replans,
         "optimizer.average": settings.optimizer.average,
     }
     return " ".join(paste(key, value) for key, value in keys.items() if value is not None)

@@ -15,6 +15,7 @@ from coral_lightning.training.plan import Schedule
 
 _UNTIMED_STEPS = 2  # the first ones allocate memory and choose kernels
 _SECONDS_TO_JUDGE, _STEPS_TO_JUDGE = 2.0, 20
+_SECONDS_TO_REPLAN = 10.0  # a shorter rest would not repay timing the scoring again
 _STEPS_PER_INFERENCE = 0.4  # an image costs this share of a training image to validate, until that is measured
 
 
@@ -45,12 +46,17 @@ class Progress(Callback):
 
 @dataclass
 class Deadline:
-    at: float  # when the last step must have been validated, by `time.time`
-    on_settled: Callable[[], None]
+    at: float  # when the model must have been scored, by `time.time`
+    time_closing: Callable[[], float]  # a fresh measure of the seconds that will follow training
+    on_planned: Callable[[], None]
 
 
 class Pace(Callback):
-    """Says early how long the run will take. With a deadline, it sets the schedule's length as the warm-up ends."""
+    """Says early how long the run will take.
+
+    With a deadline it sets the schedule's length as the warm-up ends, and again halfway through what is left, since a
+    laptop or a shared machine changes its speed.
+    """
 
     def __init__(
         self, schedule: Schedule, validation_steps: float, closing_steps: float, deadline: Deadline | None
@@ -58,13 +64,15 @@ class Pace(Callback):
         """The work of one validation, and of all that follows training, is given in training steps' worth of images."""
         self.schedule, self.deadline = schedule, deadline
         self._validation_steps, self._closing_steps = validation_steps, closing_steps
-        self._step_seconds: list[float] = []
+        self._step_seconds: list[float] = []  # since the last plan
         self._pauses: list[float] = []  # between epochs
+        self._closings: list[float] = []
         self._last_step, self._has_spoken = 0.0, False
+        self._plans_at = schedule.warmup_steps if deadline else None
 
     def on_train_batch_end(self, trainer: Trainer, _: LightningModule, outputs: Any, __: Any, index: int) -> None:
         step, schedule = trainer.global_step, self.schedule
-        if self._has_spoken or (index + 1) % trainer.accumulate_grad_batches:
+        if (self._has_spoken and not self._plans_at) or (index + 1) % trainer.accumulate_grad_batches:
             return
         if step % 10 == 0:
             outputs["loss"].item()  # a GPU runs behind the host
@@ -73,24 +81,36 @@ class Pace(Callback):
         if self._last_step:
             (self._pauses if starts_epoch else self._step_seconds).append(now - self._last_step)
         self._last_step = now
+        if self._plans_at and step < self._plans_at:
+            return
         timed = self._step_seconds[_UNTIMED_STEPS:] or self._step_seconds[-1:]
         is_enough = sum(timed) > _SECONDS_TO_JUDGE or len(timed) >= _STEPS_TO_JUDGE or step >= schedule.steps
-        if not timed or not (step >= schedule.warmup_steps if self.deadline else is_enough):
+        if not timed or not (self._plans_at or is_enough):
             return
         per_step = statistics.fmean(timed)
         pause = (
-            statistics.fmean(self._pauses) - per_step
+            max(0, statistics.fmean(self._pauses) - per_step)
             if self._pauses
             else per_step * _STEPS_PER_INFERENCE * self._validation_steps
         )
-        per_step += max(0, pause) / schedule.steps_per_epoch
-        if self.deadline and step == schedule.warmup_steps:
-            schedule.steps = step + max(step, math.floor((self.deadline.at - now - pause) / per_step))
-            self.deadline.on_settled()
-        seconds = (schedule.steps - step) * per_step + self._closing_steps * _STEPS_PER_INFERENCE * per_step + 1
-        self._has_spoken = True
-        if trainer.is_global_zero:
+        per_step += pause / schedule.steps_per_epoch
+        if self.deadline:
+            self._plan(self.deadline, step, per_step, pause)
+        if trainer.is_global_zero and not self._has_spoken:
+            seconds = (schedule.steps - step + self._closing_steps * _STEPS_PER_INFERENCE) * per_step + 1
             say(f"Expect about {_duration(seconds)} more, for {schedule.steps:,} steps in all.")
+        self._has_spoken = True
+
+    def _plan(self, deadline: Deadline, step: int, per_step: float, pause: float) -> None:
+        self._closings.append(deadline.time_closing())
+        seconds = deadline.at - statistics.median(self._closings) - pause - time.time()
+        fewest = max(1, (self.schedule.steps - step) // 4) if self._has_spoken else step  # to bring the rate down
+        left = max(fewest, math.floor(seconds / per_step))
+        self.schedule.move_end(step, step + left)
+        deadline.on_planned()
+        is_far = seconds > _SECONDS_TO_REPLAN and left > max(_STEPS_TO_JUDGE, step / 4)
+        self._plans_at = step + left // 2 if is_far else None
+        self._step_seconds, self._last_step = [], time.time()
 
 
 def _duration(seconds: float) -> str:

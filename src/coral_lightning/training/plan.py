@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,19 +18,23 @@ _STEPS_PER_EPOCH = 32
 
 @dataclass
 class Schedule:
-    """Warm up, then fall in a line to zero. Until the warm-up ends, `steps` may still change without a trace."""
+    """Warm up, then fall in a line to zero. If the end moves, the line bends towards the new one."""
 
     steps: int
     steps_per_epoch: int
     warmup_steps: int
     is_constant: bool = False
+    replans: list[list[int]] = field(default_factory=list)  # each [step, the end that was planned until then]
 
     @staticmethod
     def of(settings: OptimizerSettings, steps: int, steps_per_epoch: int) -> "Schedule":
         require_choice("optimizer.schedule", settings.schedule, ["linear", "constant"])
         if not 0 <= settings.warmup < 1:
             raise UserError("optimizer.warmup is a share of the steps, between 0 and 1.")
-        return Schedule(steps, steps_per_epoch, max(1, round(settings.warmup * steps)), settings.schedule == "constant")
+        warmup_steps, replans = max(1, round(settings.warmup * steps)), list(settings.replans or [])
+        if not all(isinstance(pair, list) and len(pair) == 2 and warmup_steps < pair[0] < pair[1] for pair in replans):
+            raise UserError("optimizer.replans does not fit this length. Give it as a run printed it, or drop it.")
+        return Schedule(steps, steps_per_epoch, warmup_steps, settings.schedule == "constant", replans)
 
     @property
     def epochs(self) -> int:
@@ -41,7 +45,18 @@ class Schedule:
             return 1.0
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
-        return max(0.0, (self.steps - step) / max(1, self.steps - self.warmup_steps))
+        start, height = self.warmup_steps, 1.0
+        for until, end in self.replans:
+            if step <= until:
+                return height * (end - step) / (end - start)
+            start, height = until, height * (end - until) / (end - start)
+        return max(0.0, height * (self.steps - step) / max(1, self.steps - start))
+
+    def move_end(self, step: int, end: int) -> None:
+        """The rates up to `step` stay as they were, so that the final schedule repeats the run."""
+        if step > self.warmup_steps:
+            self.replans.append([step, self.steps])
+        self.steps = end
 
 
 def power_of_two_batch(wanted: float, largest: int = LARGEST_BATCH) -> int:
