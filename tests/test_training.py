@@ -119,6 +119,7 @@ def completed(images, *overrides):
 def test_the_recipe_follows_the_data():
     own, faces = completed(1200, "dataset=folder"), completed(11_832, "dataset=utkface")
     assert (own.backbone.name, own.optimizer.epochs, own.batch_size) == ("convnext_atto.d2_in1k", 6, 16)
+    assert own.augment is True
     plain = (completed(1200, "dataset=folder", key) for key in ("optimizer.average=null", "experiment=fast"))
     assert own.optimizer.average and not any(each.optimizer.average for each in (faces, *plain))
     assert completed(10**6, "dataset=folder").batch_size == 64 and not own.dataset.augment.flip
