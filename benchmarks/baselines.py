@@ -19,8 +19,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import models, transforms
 
-from coral_lightning.models.devices import has_fast_bf16
-from coral_lightning.parallel import usable_cores
+from coral_lightning.model.devices import has_fast_bf16
+from coral_lightning.system.parallel import usable_cores
 
 FIRST_AGE, AGES = 21, 40
 

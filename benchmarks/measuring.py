@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from coral_lightning.parallel import chunks, parallel_map, usable_cores
 from coral_lightning.runs.directory import RunDirectory
+from coral_lightning.system.parallel import chunks, parallel_map, usable_cores
 
 
 class Measured(NamedTuple):

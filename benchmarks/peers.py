@@ -16,7 +16,7 @@ import timm
 import torch
 from PIL import Image
 
-from coral_lightning.models.devices import has_fast_bf16
+from coral_lightning.model.devices import has_fast_bf16
 
 BACKBONE, BATCH = "resnet18.tv_in1k", 32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -18,10 +18,10 @@ from benchmarks.measuring import (
     train,
     use_fresh_cache,
 )
-from coral_lightning.data.cache import open_cache
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.cache import open_cache
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.prepare import prepare
-from coral_lightning.data.subjects import find_copies, find_subjects
+from coral_lightning.data.split.subjects import find_copies, find_subjects
 from coral_lightning.settings import DatasetSettings
 
 

@@ -29,13 +29,13 @@ from benchmarks.measuring import (
     train,
     use_fresh_cache,
 )
-from coral_lightning.data.cache import open_cache
-from coral_lightning.data.images import Preprocessing
-from coral_lightning.data.listing import walk_images
-from coral_lightning.models.devices import has_fast_bf16
-from coral_lightning.parallel import usable_cores
+from coral_lightning.data.images.cache import open_cache
+from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.read.listing import walk_images
+from coral_lightning.model.devices import has_fast_bf16
 from coral_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 from coral_lightning.runs.directory import RunDirectory
+from coral_lightning.system.parallel import usable_cores
 
 ON_GPU = torch.cuda.is_available()
 # With the default shares, these give whole batches of 256 to train on.

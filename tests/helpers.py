@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 from coral_lightning.data.prepare import prepare, preprocessing_for
-from coral_lightning.data.sources.synthetic import draw
+from coral_lightning.data.read.synthetic import draw
 from coral_lightning.runs.checkpoint import load_model
 from coral_lightning.settings import DatasetSettings
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment
 from coral_lightning.data.batches import EvaluationBatches, PixelStore, Rows, Shard, TrainingBatches, batch_sizes
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.settings import AugmentSettings
 
 IMAGE = torch.randint(256, (1, 24, 24, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from helpers import noise_image
 
-from coral_lightning.data.cache import open_cache
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.cache import open_cache
+from coral_lightning.data.images.preprocessing import Preprocessing
 
 STEPS = Preprocessing(size=16, stored=16)
 

@@ -12,8 +12,8 @@ from PIL import Image
 from torchvision.transforms import functional
 
 from coral_lightning import UserError, load
-from coral_lightning.models.architecture import Architecture
-from coral_lightning.models.network import OrdinalNetwork, restore_network
+from coral_lightning.model.architecture import Architecture
+from coral_lightning.model.network import OrdinalNetwork, restore_network
 from coral_lightning.runs.checkpoint import write_checkpoint
 
 VERSION_1 = ROOT / "tests/fixtures/run_v1"

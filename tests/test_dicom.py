@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from helpers import rows_of
 
-from coral_lightning.data.depth import WhiteLevel
-from coral_lightning.data.images import decode
+from coral_lightning.data.images.decoding import decode
+from coral_lightning.data.images.depth import WhiteLevel
 
 pydicom = pytest.importorskip("pydicom")
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"

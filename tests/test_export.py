@@ -11,7 +11,7 @@ from helpers import ROOT, metrics_of, noise_image, synthetic_root
 from PIL import Image
 
 from coral_lightning import UserError, load
-from coral_lightning.inference import onnx_export
+from coral_lightning.shipping import onnx_export
 
 
 def assert_export_matches(cli, run, folder):

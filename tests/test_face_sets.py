@@ -4,8 +4,9 @@ import pytest
 from helpers import SHARED, config_of, metrics_of, model_of, needs_shared, noise_image, prepared, rows_of
 
 from coral_lightning import UserError
-from coral_lightning.data.sources import face_sets, read_source
-from coral_lightning.data.splits import count_leaks
+from coral_lightning.data.read import face_sets
+from coral_lightning.data.read.readers import read_source
+from coral_lightning.data.split.assignment import count_leaks
 from coral_lightning.reporting.published import published_result
 from coral_lightning.settings import DatasetSettings
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coral_lightning import CoralHead, coral_loss
-from coral_lightning.ordinal.heads import HEADS, count_inconsistencies
-from coral_lightning.ordinal.losses import balanced_weights, importance_weights
+from coral_lightning.model.heads import HEADS, count_inconsistencies
+from coral_lightning.model.losses import balanced_weights, importance_weights
 
 FEATURES, RANKS = 16, 7
 

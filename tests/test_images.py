@@ -7,8 +7,9 @@ from helpers import graded_folder, noise_image, prepared
 from PIL import Image
 
 from coral_lightning import UserError, load
-from coral_lightning.data.depth import WhiteLevel
-from coral_lightning.data.images import Preprocessing, decode
+from coral_lightning.data.images.decoding import decode
+from coral_lightning.data.images.depth import WhiteLevel
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.errors import BadImage
 
 STEPS = Preprocessing(size=16, stored=16)

@@ -11,9 +11,9 @@ from helpers import blotches, files_at, graded_folder, metrics_of, noise_image, 
 from PIL import Image
 
 from coral_lightning import OrdinalDataModule, UserError
-from coral_lightning.data.copies import copy_pairs, signature
-from coral_lightning.data.sources import read_source
-from coral_lightning.data.sources.synthetic import draw
+from coral_lightning.data.read.readers import read_source
+from coral_lightning.data.read.synthetic import draw
+from coral_lightning.data.split.copies import copy_pairs, signature
 from coral_lightning.settings import DatasetSettings
 
 

@@ -8,14 +8,15 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 from coral_lightning import UserError
-from coral_lightning.data.cost_file import read_cost_matrix
-from coral_lightning.files import write_frame_as_csv
-from coral_lightning.ordinal import decisions, intervals, metrics
-from coral_lightning.ordinal.calibration import Calibration
+from coral_lightning.data.read.cost_file import read_cost_matrix
+from coral_lightning.model import plausibility as intervals
+from coral_lightning.model.calibration.intervals import Calibration
 from coral_lightning.ordinal.costs import named_cost, rows_not_v_shaped
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.ordinal.scoring import score
+from coral_lightning.scoring import decisions, metrics
+from coral_lightning.scoring.scores import score
+from coral_lightning.system.files import write_frame_as_csv
 
 GRADES = Scale(("low", "mid", "high"))
 

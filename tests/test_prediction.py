@@ -11,12 +11,12 @@ from PIL import Image
 from timm.models.vgg import VGG
 
 from coral_lightning import UserError, load
-from coral_lightning.inference.decoder import Encoder
 from coral_lightning.inference.heatmaps import contributions
-from coral_lightning.models.architecture import Architecture
-from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.model.architecture import Architecture
+from coral_lightning.model.decoder import Encoder
+from coral_lightning.model.model import Model
+from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.plugins import BACKBONES
-from coral_lightning.runs.model import Model
 
 
 @pytest.fixture(scope="module")

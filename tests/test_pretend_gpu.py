@@ -7,7 +7,7 @@ from pretend_gpu import pretend_gpu
 from pytorch_lightning.callbacks import LambdaCallback
 
 from coral_lightning import UserError, fit, load
-from coral_lightning.ordinal import losses
+from coral_lightning.model import losses
 
 QUICK = ["dataset.count=100", "image_size=24", "trainer.precision=32-true", "seconds_between_saves=0"]
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coral_lightning import UserError
-from coral_lightning.data.splits import assign_splits, count_leaks
-from coral_lightning.data.subjects import link
+from coral_lightning.data.split.assignment import assign_splits, count_leaks
+from coral_lightning.data.split.subjects import link
 from coral_lightning.settings import DatasetSettings
 
 

@@ -4,8 +4,8 @@ import pytest
 from helpers import noise_image
 
 from coral_lightning import UserError
-from coral_lightning.data.labels import label_values, scale_from_labels, scale_from_ranks
-from coral_lightning.data.sources import read_source
+from coral_lightning.data.read.labels import label_values, scale_from_labels, scale_from_ranks
+from coral_lightning.data.read.readers import read_source
 from coral_lightning.settings import DatasetSettings
 
 EXPECTED = [("img/a.png", 0.5), ("img/b c.png", 2), ("img/Zoë.png", 10)]

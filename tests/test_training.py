@@ -24,11 +24,11 @@ from coral_lightning import OrdinalDataModule, UserError, fit, load
 from coral_lightning.configuration.overrides import compose_training
 from coral_lightning.configuration.stored import new_config, settings_from
 from coral_lightning.data.prepare import preprocessing_for
-from coral_lightning.inference.calibrate import calibrate, fit_biases
 from coral_lightning.inference.torch_backend import TorchBackend
-from coral_lightning.models.architecture import Architecture
-from coral_lightning.models.network import OrdinalNetwork
-from coral_lightning.ordinal.heads import HEADS
+from coral_lightning.model.architecture import Architecture
+from coral_lightning.model.calibration.fitting import calibrate, fit_biases
+from coral_lightning.model.heads import HEADS
+from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.settings import DatasetSettings, TrainSettings
 from coral_lightning.training import budget, pace
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from coral_lightning.api import Run as Run
     from coral_lightning.api import fit as fit
-    from coral_lightning.data.sources.source import Source as Source
+    from coral_lightning.data.read.source import Source as Source
     from coral_lightning.errors import UserError as UserError
     from coral_lightning.inference.predictor import load as load
-    from coral_lightning.ordinal.heads import CoralHead as CoralHead
-    from coral_lightning.ordinal.heads import OrdinalHead as OrdinalHead
-    from coral_lightning.ordinal.losses import coral_loss as coral_loss
+    from coral_lightning.model.heads import CoralHead as CoralHead
+    from coral_lightning.model.heads import OrdinalHead as OrdinalHead
+    from coral_lightning.model.losses import coral_loss as coral_loss
     from coral_lightning.plugins import register_backbone as register_backbone
     from coral_lightning.plugins import register_head as register_head
     from coral_lightning.plugins import register_reader as register_reader
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` does not wait for torch, and an ONNX server needs none.
 _HOMES = {
-    "CoralHead": "ordinal.heads",
+    "CoralHead": "model.heads",
     "OrdinalDataModule": "training.datamodule",
-    "OrdinalHead": "ordinal.heads",
+    "OrdinalHead": "model.heads",
     "OrdinalModule": "training.module",
     "Run": "api",
-    "Source": "data.sources.source",
+    "Source": "data.read.source",
     "UserError": "errors",
-    "coral_loss": "ordinal.losses",
+    "coral_loss": "model.losses",
     "fit": "api",
     "load": "inference.predictor",
     "register_backbone": "plugins",

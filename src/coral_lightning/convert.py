@@ -7,8 +7,8 @@ from omegaconf import MISSING, DictConfig
 
 from coral_lightning.cli.entry import output_file, run_command, typed
 from coral_lightning.cli.options import CommandOptions
-from coral_lightning.outputs import guard_outputs
 from coral_lightning.settings import DatasetSettings
+from coral_lightning.system.outputs import guard_outputs
 
 
 @dataclass

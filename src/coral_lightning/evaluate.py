@@ -9,9 +9,9 @@ from omegaconf import MISSING, DictConfig
 from coral_lightning.cli.entry import given_overrides, run_command, typed
 from coral_lightning.cli.options import InferenceOptions
 from coral_lightning.configuration.stored import command_line, refuse_unread_keys, with_absolute_paths
-from coral_lightning.outputs import guard_outputs
 from coral_lightning.runs.directory import RESULT_FILES, RunDirectory
 from coral_lightning.settings import DatasetSettings, as_list
+from coral_lightning.system.outputs import guard_outputs
 
 
 @dataclass

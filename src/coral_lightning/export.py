@@ -8,9 +8,9 @@ from coral_lightning.cli.entry import output_file, run_command, typed
 from coral_lightning.cli.options import ModelOptions
 from coral_lightning.configuration.stored import with_absolute_paths
 from coral_lightning.errors import UserError, require_choice, require_extra
-from coral_lightning.files import replacing
-from coral_lightning.outputs import guard_outputs
 from coral_lightning.settings import DatasetSettings
+from coral_lightning.system.files import replacing
+from coral_lightning.system.outputs import guard_outputs
 
 
 @dataclass
@@ -25,10 +25,10 @@ def export(config: DictConfig) -> None:
     require_choice("precision", options.precision, ["fp32", "int8"])
     require_extra("export", "onnx", "onnxruntime", "onnxscript")
     guard_outputs("export", [output], options.models, options.overwrite)
-    from coral_lightning.inference import onnx_export
     from coral_lightning.inference.predictor import Predictor, load
-    from coral_lightning.inference.quantise import quantise
     from coral_lightning.inference.torch_backend import TorchBackend
+    from coral_lightning.shipping import onnx_export
+    from coral_lightning.shipping.quantise import quantise
 
     predictor = load(options.models, "cpu", flip=options.flip, decoding=options.decoding, intervals=options.intervals)
     backend, thresholds = predictor.backend, predictor.thresholds(options.level)

@@ -42,19 +42,19 @@ HEADS, BACKBONES, READERS = Registry("head"), Registry("backbone"), Registry("da
 
 def register_head(name: str) -> Callable[[Entry], Entry]:
     """Decorates a subclass of `OrdinalHead`, which `head=NAME` then chooses."""
-    import_module("coral_lightning.ordinal.heads")
+    import_module("coral_lightning.model.heads")
     return HEADS.adder(name)
 
 
 def register_backbone(name: str) -> Callable[[Entry], Entry]:
     """Decorates a function of `image_size` that returns a module from images (n, 3, size, size) to features (n, m)."""
-    import_module("coral_lightning.models.backbones")
+    import_module("coral_lightning.model.backbones")
     return BACKBONES.adder(name)
 
 
 def register_reader(name: str) -> Callable[[Entry], Entry]:
     """Decorates a function from `DatasetSettings` to a `Source`, which `dataset=NAME` then chooses."""
-    import_module("coral_lightning.data.sources")
+    import_module("coral_lightning.data.read.readers")
     return READERS.adder(name)
 
 

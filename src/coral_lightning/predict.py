@@ -12,10 +12,10 @@ from omegaconf import MISSING, DictConfig
 from coral_lightning.cli.entry import output_file, run_command, typed
 from coral_lightning.cli.options import InferenceOptions
 from coral_lightning.errors import UserError
-from coral_lightning.files import print_csv, write_csv
-from coral_lightning.outputs import guard_outputs
-from coral_lightning.progress import progress_bar, say
 from coral_lightning.settings import DatasetSettings, as_list
+from coral_lightning.system.files import print_csv, write_csv
+from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.progress import progress_bar, say
 
 
 @dataclass

@@ -26,7 +26,7 @@ class AugmentSettings:
 
 @dataclass
 class DatasetSettings:
-    name: str | None = None  # which reader in data/sources
+    name: str | None = None  # which reader in data/read
     root: str | None = None
     splits: str | None = None
     paper_ages: bool = False

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from coral_lightning.configuration.overrides import CONF, CONFIG_ERRORS, explain_config, prepare_overrides
 from coral_lightning.errors import UserError, explain
 from coral_lightning.plugins import import_plugins
-from coral_lightning.startup import collect_garbage_rarely
+from coral_lightning.system.startup import collect_garbage_rarely
 
 _MISTAKES = (UserError, OSError, *CONFIG_ERRORS)
 

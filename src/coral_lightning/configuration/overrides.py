@@ -15,7 +15,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from coral_lightning.data.tables import TABLE_SUFFIXES
+from coral_lightning.data.read.tables import TABLE_SUFFIXES
 from coral_lightning.errors import UserError, hydra_value
 from coral_lightning.plugins import BACKBONES, HEADS, READERS
 from coral_lightning.settings import TrainSettings

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.settings import AugmentSettings
 
 _GPU_SHARE = 0.3  # of the free memory; the rest is for the model

@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from coral_lightning.data.cache import ImageCache, open_cache
-from coral_lightning.data.copies import sketches
-from coral_lightning.data.depth import PROVISIONAL_WHITE, white_level_for
-from coral_lightning.data.images import MISSING, Preprocessing
-from coral_lightning.data.labels import label_values, scale_from_labels, scale_from_ranks
-from coral_lightning.data.names import SPLITS
+from coral_lightning.data.images.cache import ImageCache, open_cache
+from coral_lightning.data.images.decoding import MISSING
+from coral_lightning.data.images.depth import PROVISIONAL_WHITE, white_level_for
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.provenance import Provenance
-from coral_lightning.data.sources import read_source
-from coral_lightning.data.sources.source import Source
-from coral_lightning.data.splits import assign_splits, count_leaks
-from coral_lightning.data.subjects import find_copies, find_subjects, link, possible_groups
-from coral_lightning.digests import digest, text_digests
+from coral_lightning.data.read.labels import label_values, scale_from_labels, scale_from_ranks
+from coral_lightning.data.read.names import SPLITS
+from coral_lightning.data.read.readers import read_source
+from coral_lightning.data.read.source import Source
+from coral_lightning.data.split.assignment import assign_splits, count_leaks
+from coral_lightning.data.split.copies import sketches
+from coral_lightning.data.split.subjects import find_copies, find_subjects, link, possible_groups
 from coral_lightning.errors import UserError, listing, require_choice
-from coral_lightning.files import as_written
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.settings import DatasetSettings
+from coral_lightning.system.digests import digest, text_digests
+from coral_lightning.system.files import as_written
 
 MAX_IMAGE_SIZE = 2048
 

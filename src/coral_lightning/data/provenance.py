@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coral_lightning.data.copies import resemble
-from coral_lightning.digests import text_digests
+from coral_lightning.data.split.copies import resemble
+from coral_lightning.system.digests import text_digests
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,15 +9,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images import decode
-from coral_lightning.data.listing import walk_images
+from coral_lightning.data.images.decoding import decode
+from coral_lightning.data.read.listing import walk_images
 from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.geometry import eye_line, nose_centred
-from coral_lightning.files import replacing, write_csv
-from coral_lightning.outputs import guard_outputs
-from coral_lightning.parallel import parallel_map
-from coral_lightning.progress import progress_bar
+from coral_lightning.system.files import replacing, write_csv
+from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.parallel import parallel_map
+from coral_lightning.system.progress import progress_bar
 
 RECORD = "alignment.csv"
 ALIGNED = "aligned"

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images import decode
-from coral_lightning.data.listing import walk_images
+from coral_lightning.data.images.decoding import decode
+from coral_lightning.data.read.listing import walk_images
 from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.geometry import STABLE, Similarity
-from coral_lightning.parallel import parallel_map
+from coral_lightning.system.parallel import parallel_map
 
 _SAMPLE = 64
 _SAME_FRAMING = 0.02  # share of the width

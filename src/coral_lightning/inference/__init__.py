@@ -1,1 +1,1 @@
-"""Using a trained model: predicting, scoring and exporting."""
+"""Using a trained model to predict and to evaluate."""

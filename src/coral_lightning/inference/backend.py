@@ -6,11 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.provenance import Provenance
-from coral_lightning.ordinal.calibration import Calibration
+from coral_lightning.model.calibration.intervals import Calibration
+from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.outputs import Outputs
-from coral_lightning.runs.spec import ModelSpec
 
 
 @dataclass(frozen=True)

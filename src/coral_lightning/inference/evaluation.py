@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from coral_lightning.data.labels import label_key, label_values, scale_from_ranks
-from coral_lightning.data.names import SPLITS
 from coral_lightning.data.prepare import label_conflicts, load_images, with_units
 from coral_lightning.data.provenance import Provenance
-from coral_lightning.data.sources import read_source
-from coral_lightning.data.sources.face_sets import FACE_SETS
-from coral_lightning.data.sources.source import ATTRIBUTE, Source
-from coral_lightning.digests import text_digests
+from coral_lightning.data.read.face_sets import FACE_SETS
+from coral_lightning.data.read.labels import label_key, label_values, scale_from_ranks
+from coral_lightning.data.read.names import SPLITS
+from coral_lightning.data.read.readers import read_source
+from coral_lightning.data.read.source import ATTRIBUTE, Source
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.outputs import Outputs
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.ordinal.scoring import score
-from coral_lightning.progress import progress_bar
+from coral_lightning.scoring.scores import score
 from coral_lightning.settings import DatasetSettings
+from coral_lightning.system.digests import text_digests
+from coral_lightning.system.progress import progress_bar
 
 _MOST_VALUES_UNASKED = 20
 

@@ -14,14 +14,14 @@ from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from coral_lightning.errors import UserError
-from coral_lightning.files import replacing
 from coral_lightning.inference.inputs import Loaded
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.inference.torch_backend import TorchBackend
-from coral_lightning.models.backbones import stage_names
-from coral_lightning.models.devices import true_fp32
-from coral_lightning.models.network import OrdinalNetwork, as_positions
-from coral_lightning.outputs import HEATMAP_MARK, guard_outputs
+from coral_lightning.model.backbones import stage_names
+from coral_lightning.model.devices import true_fp32
+from coral_lightning.model.network import OrdinalNetwork, as_positions
+from coral_lightning.system.files import replacing
+from coral_lightning.system.outputs import HEATMAP_MARK, guard_outputs
 
 _SHOWN_SIZE = 256
 _RAISES, _LOWERS = np.array([255, 30, 0]), np.array([0, 110, 255])

@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images import ImageSource, Preprocessing, decode
-from coral_lightning.data.listing import has_image_extension, is_clutter, walk_images
-from coral_lightning.data.tables import TABLE_SUFFIXES
+from coral_lightning.data.images.decoding import ImageSource, decode
+from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.read.listing import has_image_extension, is_clutter, walk_images
+from coral_lightning.data.read.tables import TABLE_SUFFIXES
 from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.framing import FaceFramer
-from coral_lightning.parallel import chunks, parallel_map
 from coral_lightning.settings import DatasetSettings
+from coral_lightning.system.parallel import chunks, parallel_map
 
 _CHUNK = 16
 
@@ -34,7 +35,7 @@ def expand(place: str | os.PathLike[str], table: DatasetSettings | None = None) 
     """The images that a file, a folder, a glob or a table stands for. `table` says how to read a table."""
     path = Path(place).expanduser()
     if path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir():
-        from coral_lightning.data.sources.table import read_table
+        from coral_lightning.data.read.table_dataset import read_table
 
         settings = replace(table or DatasetSettings(), file=str(path), group_column=None, split_column=None)
         source = read_table(settings, labelled=False)

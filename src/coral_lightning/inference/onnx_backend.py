@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.errors import UserError
 from coral_lightning.inference.backend import Description, inference_batch_size
-from coral_lightning.ordinal.calibration import Calibration
+from coral_lightning.model.calibration.intervals import Calibration
+from coral_lightning.model.spec import FORMAT_VERSION, ModelSpec, refuse_newer_format
 from coral_lightning.ordinal.outputs import Outputs
-from coral_lightning.parallel import usable_cores
-from coral_lightning.runs.spec import FORMAT_VERSION, ModelSpec, refuse_newer_format
+from coral_lightning.system.parallel import usable_cores
 
 METADATA_KEY = "coral_lightning"
 THRESHOLDS = "thresholds"

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coral_lightning.data.images import ImageSource
+from coral_lightning.data.images.decoding import ImageSource
 from coral_lightning.errors import UserError, require_choice, require_extra
 from coral_lightning.faces.framing import FaceFramer, create_framer
 from coral_lightning.inference.backend import Backend
 from coral_lightning.inference.inputs import Loaded, load_inputs
-from coral_lightning.ordinal.calibration import DEFAULT_LEVEL, images_needed
+from coral_lightning.model.calibration.intervals import DEFAULT_LEVEL, images_needed
 from coral_lightning.ordinal.outputs import Outputs, exceedance
-from coral_lightning.parallel import chunks
 from coral_lightning.plugins import import_plugins
+from coral_lightning.system.parallel import chunks
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.inference.backend import Description, inference_batch_size
-from coral_lightning.inference.decoder import Decoder, Encoder
-from coral_lightning.models.devices import choose_device, explaining_memory, has_fast_bf16, true_fp32
-from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.model.decoder import Decoder, Encoder
+from coral_lightning.model.devices import choose_device, explaining_memory, has_fast_bf16, true_fp32
+from coral_lightning.model.model import Model
+from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.ordinal.outputs import Outputs
-from coral_lightning.runs.model import Model
 
 
 class TorchBackend:

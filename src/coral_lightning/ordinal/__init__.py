@@ -1,1 +1,1 @@
-"""The mathematics of ordered labels. No Lightning, no Hydra, no files."""
+"""Ordered labels: the scale, the cost of each mistake, and predictions. Nothing here imports torch."""

@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from coral_lightning.files import write_frame_as_csv, write_text
-from coral_lightning.ordinal.metrics import cumulative_score
-from coral_lightning.outputs import guard_outputs
 from coral_lightning.reporting import evidence
 from coral_lightning.reporting.charts import Chart, Series, line_chart
 from coral_lightning.reporting.pages import render
@@ -18,6 +15,9 @@ from coral_lightning.reporting.published import published_result
 from coral_lightning.reporting.studies import Study, find_studies, short_names
 from coral_lightning.reporting.summary import data_remarks, number, span
 from coral_lightning.runs.directory import REPORT
+from coral_lightning.scoring.metrics import cumulative_score
+from coral_lightning.system.files import write_frame_as_csv, write_text
+from coral_lightning.system.outputs import guard_outputs
 
 _SUMMARY, _MARKDOWN, _OUT_OF_FOLD, _SUSPECTS = "summary.csv", "summary.md", "out_of_fold.csv", "suspects.csv"
 _POOLED = ("mae", "rmse", "accuracy", "kappa", "macro_mae")  # computed anew from the predictions of all folds

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from coral_lightning.ordinal.costs import named_cost
-from coral_lightning.ordinal.decisions import label_surprise
-from coral_lightning.ordinal.metrics import bootstrap
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.reporting.studies import Study, short_names
+from coral_lightning.scoring.decisions import label_surprise
+from coral_lightning.scoring.metrics import bootstrap
 
 _MOST_FOR_ALL_PAIRS = 6
 

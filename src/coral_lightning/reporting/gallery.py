@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images import decode
+from coral_lightning.data.images.decoding import decode
 from coral_lightning.errors import UserError
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.ordinal.predictions import Predictions

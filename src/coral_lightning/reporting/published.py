@@ -2,7 +2,7 @@
 
 import hashlib
 
-from coral_lightning.data.listing import name_key
+from coral_lightning.data.read.listing import name_key
 
 # Test MAE and RMSE of Cao, Mirjalili and Raschka (2020). UTKFace is in early versions of the paper only.
 _RESULTS: dict[str, dict[str, tuple[float, float | None]]] = {

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from coral_lightning.ordinal import decisions
-from coral_lightning.ordinal.metrics import confusion
 from coral_lightning.ordinal.outputs import exceedance
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
@@ -14,6 +12,8 @@ from coral_lightning.reporting.charts import Chart, confusion_chart, line_chart
 from coral_lightning.reporting.pages import render
 from coral_lightning.reporting.summary import baseline_remark, data_remarks, headline, terminal_summary, warnings_of
 from coral_lightning.runs.directory import REPORT, RunDirectory
+from coral_lightning.scoring import decisions
+from coral_lightning.scoring.metrics import confusion
 
 _MOST_CURVES = 6
 

@@ -12,9 +12,9 @@ import numpy as np
 from coral_lightning.configuration.stored import settings_from
 from coral_lightning.errors import UserError
 from coral_lightning.ordinal.costs import named_cost
-from coral_lightning.ordinal.metrics import headline_metrics
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.runs.directory import PREDICTIONS, TABLE, RunDirectory, find_runs
+from coral_lightning.scoring.metrics import headline_metrics
 
 _NO_EFFECT = ("seed", "command", "resume", "logger", "embed_images", "overwrite", "seconds_between_saves")
 _SET_BY_A_BUDGET = ("trainer.max_steps", "optimizer.warmup", "optimizer.replans", "optimizer.epochs")

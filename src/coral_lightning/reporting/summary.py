@@ -3,7 +3,7 @@
 from typing import Any
 
 from coral_lightning.errors import listing
-from coral_lightning.ordinal.scoring import NO_BETTER
+from coral_lightning.scoring.scores import NO_BETTER
 
 _LEAKS = {
     "identical": "are identical to",

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.errors import UserError
-from coral_lightning.files import replacing
-from coral_lightning.models.familiarity import Familiarity
-from coral_lightning.models.network import restore_network
+from coral_lightning.model.calibration.unfamiliar import Familiarity
+from coral_lightning.model.model import Model, Validation
+from coral_lightning.model.network import restore_network
+from coral_lightning.model.spec import FORMAT_VERSION, ModelSpec, refuse_newer_format
 from coral_lightning.runs.directory import BEST
 from coral_lightning.runs.migrations import from_version_1
-from coral_lightning.runs.model import Model, Validation
-from coral_lightning.runs.spec import FORMAT_VERSION, ModelSpec, refuse_newer_format
+from coral_lightning.system.files import replacing
 
 FORMAT = "coral_lightning"
 

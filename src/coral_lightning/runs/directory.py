@@ -13,7 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from coral_lightning.errors import UserError
-from coral_lightning.files import as_written, remove_partials, write_frame_as_csv, write_text
+from coral_lightning.system.files import as_written, remove_partials, write_frame_as_csv, write_text
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,7 +10,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from coral_lightning.errors import UserError, first_line, require_choice
-from coral_lightning.progress import say
+from coral_lightning.system.progress import say
 from coral_lightning.training.module import OrdinalModule, TrainingLoss
 
 Loss = Callable[[Tensor, Tensor], Tensor]

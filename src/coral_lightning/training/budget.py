@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from coral_lightning.errors import UserError
-from coral_lightning.models.network import OrdinalNetwork
-from coral_lightning.parallel import usable_cores
-from coral_lightning.runs.spec import ModelSpec
+from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.spec import ModelSpec
 from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
+from coral_lightning.system.parallel import usable_cores
 from coral_lightning.training.new_model import architecture_of
 from coral_lightning.training.plan import make_schedule
 from coral_lightning.training.recipes import AUTO, complete, use_backbone

@@ -15,15 +15,15 @@ from coral_lightning.configuration.overrides import compose_training, data_overr
 from coral_lightning.configuration.stored import new_config, settings_from
 from coral_lightning.data.augment import chosen_augmentation
 from coral_lightning.data.batches import EvaluationBatches, PixelStore, Rows, Shard, TrainingBatches, batch_sizes
-from coral_lightning.data.labels import label_key
 from coral_lightning.data.prepare import prepare, preprocessing_for
-from coral_lightning.data.sources import read_source
-from coral_lightning.data.sources.source import Source
+from coral_lightning.data.read.labels import label_key
+from coral_lightning.data.read.readers import read_source
+from coral_lightning.data.read.source import Source
 from coral_lightning.errors import UserError
+from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.plugins import import_plugins
 from coral_lightning.runs.checkpoint import load_model
-from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import TrainSettings, as_list
 from coral_lightning.training.plan import choose_batch_size
 from coral_lightning.training.recipes import complete

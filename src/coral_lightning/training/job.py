@@ -15,23 +15,23 @@ from pytorch_lightning import Callback, Trainer
 
 from coral_lightning.data.prepare import PreparedData, changed_data
 from coral_lightning.errors import UserError, paste
-from coral_lightning.inference.calibrate import MOST_TRAINING_IMAGES, calibrate
 from coral_lightning.inference.evaluation import predict_cached, score_predictions, score_validation
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.inference.torch_backend import TorchBackend
-from coral_lightning.models.devices import explaining_memory
-from coral_lightning.ordinal.calibration import DEFAULT_LEVEL
+from coral_lightning.model.calibration.fitting import MOST_TRAINING_IMAGES, calibrate
+from coral_lightning.model.calibration.intervals import DEFAULT_LEVEL
+from coral_lightning.model.devices import explaining_memory
+from coral_lightning.model.model import Model
+from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.costs import rows_not_v_shaped
 from coral_lightning.plugins import import_plugins
-from coral_lightning.progress import say
 from coral_lightning.reporting.gallery import describe_model, worst_errors
 from coral_lightning.reporting.results import publish
 from coral_lightning.reporting.summary import data_remarks, likely_cause
 from coral_lightning.runs.checkpoint import pack, provenance_of, read_checkpoint, unpack, write_checkpoint
 from coral_lightning.runs.directory import SPLITS, RunDirectory
-from coral_lightning.runs.model import Model
-from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import TrainSettings
+from coral_lightning.system.progress import say
 from coral_lightning.training.acceleration import Accelerate
 from coral_lightning.training.budget import CLOSING_SECONDS, fastest_of, fit_to_budget, has_given_length
 from coral_lightning.training.callbacks import History, KeepBest, SaveRun, StopWithSchedule

@@ -14,7 +14,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from coral_lightning.configuration.stored import new_config, resumed_config, settings_from
-from coral_lightning.data.tables import write_json_lines
+from coral_lightning.data.read.tables import write_json_lines
 from coral_lightning.errors import UserError, explain, paste
 from coral_lightning.runs.directory import RUN_FILES, TABLE, RunDirectory
 from coral_lightning.settings import as_list

@@ -14,16 +14,16 @@ from torchmetrics.functional import mean_absolute_error, mean_squared_error
 from coral_lightning.configuration.overrides import compose_training
 from coral_lightning.configuration.stored import new_config, settings_from
 from coral_lightning.data.batches import derived_seed
-from coral_lightning.data.labels import scale_from_ranks
 from coral_lightning.data.prepare import preprocessing_for
 from coral_lightning.data.provenance import Provenance
+from coral_lightning.data.read.labels import scale_from_ranks
 from coral_lightning.errors import UserError
-from coral_lightning.inference.decoder import Decoder
-from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.model.decoder import Decoder
+from coral_lightning.model.model import Model, Validation
+from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.ordinal.scale import Label
 from coral_lightning.plugins import import_plugins
 from coral_lightning.runs.checkpoint import load_model, pack, read_checkpoint, unpack
-from coral_lightning.runs.model import Model, Validation
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.datamodule import OrdinalDataModule
 from coral_lightning.training.new_model import model_for_data, new_model, provenance_for

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from coral_lightning.data.cost_file import read_cost_matrix
-from coral_lightning.data.images import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.prepare import PreparedData
 from coral_lightning.data.provenance import Provenance
+from coral_lightning.data.read.cost_file import read_cost_matrix
 from coral_lightning.errors import UserError
 from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.framing import measure_framing
-from coral_lightning.models.architecture import Architecture
-from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.model.architecture import Architecture
+from coral_lightning.model.model import Model
+from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.costs import NAMED_COSTS
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.runs.model import Model
-from coral_lightning.runs.spec import ModelSpec
 from coral_lightning.settings import TrainSettings
 
 

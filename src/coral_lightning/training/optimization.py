@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from coral_lightning.errors import UserError
-from coral_lightning.models.network import OrdinalNetwork
+from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.plan import LARGEST_BATCH
 

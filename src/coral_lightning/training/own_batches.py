@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coral_lightning.data.batches import Batch
 from coral_lightning.errors import UserError
-from coral_lightning.runs.spec import ModelSpec
+from coral_lightning.model.spec import ModelSpec
 
 
 def as_batch(batch: Any, spec: ModelSpec) -> Batch:

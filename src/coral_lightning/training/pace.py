@@ -9,7 +9,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from coral_lightning.progress import progress_bar, say
+from coral_lightning.system.progress import progress_bar, say
 from coral_lightning.training.callbacks import History
 from coral_lightning.training.plan import Schedule
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from coral_lightning.errors import UserError, require_choice
-from coral_lightning.ordinal.losses import balanced_weights, importance_weights
+from coral_lightning.model.losses import balanced_weights, importance_weights
 from coral_lightning.settings import OptimizerSettings, TrainSettings
 
 LARGEST_BATCH, SMALLEST_BATCH = 256, 16

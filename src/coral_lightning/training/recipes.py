@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 
 from coral_lightning.configuration.overrides import CONF
 from coral_lightning.errors import UserError
-from coral_lightning.models.weight_files import read_weight_file
-from coral_lightning.runs.spec import ModelSpec
+from coral_lightning.model.spec import ModelSpec
+from coral_lightning.model.weight_files import read_weight_file
 from coral_lightning.settings import FACE_SET_NAMES, TrainSettings
 from coral_lightning.training.plan import power_of_two_batch
 

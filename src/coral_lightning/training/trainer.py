@@ -18,7 +18,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from coral_lightning.errors import UserError, require_choice, require_extra
-from coral_lightning.models.devices import choose_device, has_fast_bf16
+from coral_lightning.model.devices import choose_device, has_fast_bf16
 from coral_lightning.runs.directory import RunDirectory
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.callbacks import SafeCheckpointIO

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from coral_lightning.errors import UserError, explain, first_line
 from coral_lightning.runs.directory import RunDirectory
-from coral_lightning.startup import collect_garbage_rarely
+from coral_lightning.system.startup import collect_garbage_rarely
 
 JOB_VARIABLE = "CORAL_JOB"
 REFUSED = 2  # exit status of a run that needs more than a restart

@@ -1,0 +1,1 @@
+"""Reading a user's folders and tables into rows of path and label."""

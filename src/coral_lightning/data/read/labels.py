@@ -1,0 +1,131 @@
+"""From labels as written to values on a scale."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from coral_lightning.data.read.listing import name_key
+from coral_lightning.data.read.tables import parse_number, refuse_ambiguous_numbers
+from coral_lightning.errors import UserError, listing, paste
+from coral_lightning.ordinal.scale import MAX_RANKS, Scale
+
+GRADE_NAME = re.compile(r"(grade|stage|level|class|score|severity|mayo|kl)[ _-]?[\d.]+", re.IGNORECASE)
+_RANGE = re.compile(r"[<>]?=? ?[\d.]+( ?(-|\N{EN DASH}|to) ?[\d.]+|\+)?|[(\[][\d.]+ ?[,-] ?[\d.]+[)\]]")
+_NUMBER_IN_WORDS = re.compile(r"(?:(?<![a-zA-Z\d.])-)?\d*\.?\d+")
+
+
+def label_key(text: str) -> float | str:
+    """Equal for two spellings of one label: 2 and 2.0, Mild and mild."""
+    number = parse_number(text.strip())
+    return name_key(" ".join(text.split())) if number is None else number
+
+
+def scale_from_ranks(ranks: Sequence[object]) -> Scale:
+    if any(rank is None for rank in ranks):
+        raise UserError("dataset.ranks holds null. If that word is a label, put it in quotes: ['null',...].")
+    texts = [str(rank).strip() for rank in ranks]
+    keys = [label_key(text) for text in texts]
+    if len(set(keys)) < len(keys):
+        raise UserError(f"dataset.ranks names a rank twice: {texts}.")
+    numbers = [key for key in keys if isinstance(key, float)]
+    return Scale.of_numbers(numbers) if len(numbers) == len(keys) else Scale(tuple(texts))
+
+
+def scale_from_labels(table: pd.DataFrame, step: float | None = None) -> Scale:
+    """The sorted distinct numbers, or every `step` across them. Words are ordered only by numbers in them."""
+    keys = _label_keys(table)
+    words = [text for text, key in keys.items() if isinstance(key, str)]
+    if not words:
+        numbers = sorted({float(key) for key in keys.values()})
+        if step is not None:
+            return _stepped_scale(numbers[0], numbers[-1], step)
+        _refuse_continuous(numbers, len(table))
+        return Scale.of_numbers(numbers)
+    spellings = list({key: text for text, key in reversed(keys.items())}.values())[::-1]
+    if len(spellings) > MAX_RANKS and len(words) > len(keys) / 2:
+        raise UserError(
+            f"The labels take {len(spellings):,} distinct values, such as {words[0]!r}; "
+            f"the limit is {MAX_RANKS:,} ranks. Is this the right column?"
+        )
+    spellings.sort(key=_numbers_in)
+    if step is None and _numbers_give_the_order(spellings):
+        return Scale(tuple(spellings))
+    remedy = f"Give the scale, reordered so that the lowest comes first:\n  {paste('dataset.ranks', spellings[:100])}"
+    if len(words) == len(keys):
+        raise UserError(f"The labels are words, so their order is not known.\n{remedy}")
+    raise UserError(
+        f"Some labels are not numbers:\n{_places(table, words)}\nMend them, or leave them out:\n"
+        f"  {paste('dataset.exclude', words[:20])}" + (f"\nOr: {remedy}" if len(spellings) <= 20 else "")
+    )
+
+
+def label_values(table: pd.DataFrame, scale: Scale, allow_other_numbers: bool = False) -> np.ndarray:
+    """Each row's value on the scale."""
+    keys = _label_keys(table)
+    known = {label_key(str(rank)): value for rank, value in zip(scale.ranks, scale.values, strict=True)}
+    if allow_other_numbers and scale.is_numeric:
+        known |= {key: key for key in keys.values() if isinstance(key, float)}
+    if unknown := [text for text, key in keys.items() if key not in known]:
+        raise UserError(
+            f"Some labels are not on the scale {scale}:\n{_places(table, unknown)}\nMend them, add them to "
+            f"dataset.ranks, or leave them out:\n  {paste('dataset.exclude', unknown[:20])}"
+        )
+    return table["label"].map({text: known[key] for text, key in keys.items()}).to_numpy(np.float64)
+
+
+def _stepped_scale(low: float, high: float, step: float) -> Scale:
+    if not 0 < step < math.inf or (high - low) / step >= MAX_RANKS:
+        raise UserError(
+            f"dataset.step={step} must be positive, and cut {low:g} to {high:g} into under {MAX_RANKS:,} ranks."
+        )
+    if round(low / step) == round(high / step):
+        raise UserError(f"dataset.step={step:g} is too large for labels from {low:g} to {high:g}.")
+    return Scale.of_numbers(round(step * count, 10) for count in range(round(low / step), round(high / step) + 1))
+
+
+def _refuse_continuous(numbers: list[float], images: int) -> None:
+    """Most values of a continuous score occur once or twice, and would each become a rank."""
+    few, many = (200, MAX_RANKS) if all(map(float.is_integer, numbers)) else (20, 100)
+    if len(numbers) > min(many, max(few, images / 2)):
+        rough = (numbers[-1] - numbers[0]) / 25
+        step = max(size for factor in (1, 2, 5) if (size := factor * 10 ** math.floor(math.log10(rough))) <= rough)
+        raise UserError(
+            f"The labels take {len(numbers):,} distinct values from {numbers[0]:g} to {numbers[-1]:g}, as a "
+            f"continuous score does. Choose the size of a rank, such as:\n  dataset.step={step:g}"
+        )
+
+
+def _numbers_in(text: str) -> tuple[float, float]:
+    """The first and the last. Words with none sort first, as "none" usually should."""
+    numbers = [float(number) for number in _NUMBER_IN_WORDS.findall(text)] or [-math.inf]
+    return numbers[0], numbers[-1]
+
+
+def _numbers_give_the_order(labels: list[str]) -> bool:
+    """True of ranges, and of one word for a grade with a number. Not of 5 mm and 1 cm, batch2, or Gleason's 3+4."""
+    words = {match[1].lower() if (match := GRADE_NAME.fullmatch(label)) else "" for label in labels}
+    are_alike = all(map(_RANGE.fullmatch, labels)) or (len(words) == 1 and "" not in words)
+    return are_alike and len(set(map(_numbers_in, labels))) == len(labels)
+
+
+def _label_keys(table: pd.DataFrame) -> dict[str, float | str]:
+    if table.empty:
+        raise UserError("No image is selected. Check the dataset's keys.")
+    keys = {text: label_key(text) for text in table["label"].unique()}
+    if "" in keys:
+        raise UserError(
+            f"Some labels are empty:\n{_places(table, [''])}\nFill them in, or leave them out:\n"
+            f"  {paste('dataset.exclude', [''])}"
+        )
+    refuse_ambiguous_numbers(keys, "the labels")
+    return keys
+
+
+def _places(table: pd.DataFrame, labels: list[str]) -> str:
+    rows = table[table["label"].isin(labels)]
+    numbers = [f"row {number}, " for number in rows["row"]] if "row" in rows else [""] * len(rows)
+    cells = zip(numbers, rows["path"], rows["label"], strict=True)
+    return listing([f"{number}{path}: {label!r}" for number, path, label in cells], most=20)

@@ -1,0 +1,1 @@
+"""Finding subjects and copies, and splitting images into training, validation and test sets."""

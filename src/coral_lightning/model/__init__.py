@@ -1,0 +1,1 @@
+"""The model: its description, its network, and how its outputs become predictions."""

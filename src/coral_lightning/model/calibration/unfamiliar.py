@@ -1,0 +1,77 @@
+"""Whether an image is like the training images: the Mahalanobis distance of each middle stage's mean activations.
+
+The last stage is left out. It has learned to ignore what does not bear on the label, such as blur.
+Activations are compared by their ratios, since lost detail shows as channels that fall from small to almost zero.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from coral_lightning.model.backbones import stage_names
+
+_FLAGGED_SHARE = 0.01
+_ENOUGH_IMAGES = 500  # the 99th percentile of fewer validation images would flag many more
+_LEAST_DEVIATIONS, _LEAST_DEVIATIONS_IF_FEW = 2.0, 3.0
+_FAINT = 0.02  # of a stage's mean activation; below it, differences count rather than ratios
+_SHRINKAGE = 0.5
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """`units` has one entry per channel, and each list one per stage.
+
+    `limit` is in standard deviations of the logarithm of the distance.
+    """
+
+    stages: list[str]
+    units: Tensor
+    means: list[Tensor]
+    whiteners: list[Tensor]
+    centre: Tensor
+    spread: Tensor
+    limit: float
+
+    def strangeness(self, activations: Tensor) -> Tensor:
+        """Above 1 for an unfamiliar image. `activations` holds the stages side by side."""
+        distances = _log_distances((activations / self.units).asinh(), self.means, self.whiteners)
+        return ((distances - self.centre) / self.spread).amax(1) / self.limit
+
+    @staticmethod
+    def fit(stages: list[str], widths: Sequence[int], training: Tensor, validation: Tensor) -> "Familiarity":
+        sizes = [part.abs().mean().expand(part.shape[1]) for part in training.split(list(widths), dim=1)]
+        units = _FAINT * torch.cat(sizes) + 1e-9
+        parts = (training / units).asinh().double().split(list(widths), dim=1)
+        means, whiteners = [part.mean(0).float() for part in parts], [_whitener(part).float() for part in parts]
+        distances = _log_distances((validation / units).asinh(), means, whiteners)
+        centre, spread = distances.mean(0), distances.std(0, correction=0).clamp(min=0.1)
+        scores = ((distances - centre) / spread).amax(1)
+        least = _LEAST_DEVIATIONS_IF_FEW if len(scores) < _ENOUGH_IMAGES else _LEAST_DEVIATIONS
+        limit = max(least, scores.quantile(1 - _FLAGGED_SHARE, interpolation="higher").item())
+        return Familiarity(stages, units, means, whiteners, centre, spread, limit)
+
+
+def watched_stages(backbone: nn.Module) -> list[str]:
+    """Up to three, at a quarter, a half and three quarters of the depth."""
+    names = stage_names(backbone) or [""]
+    if len(names) <= 3:
+        return names
+    return [names[round(len(names) * quarter / 4) - 1] for quarter in (1, 2, 3)]
+
+
+def _log_distances(activations: Tensor, means: list[Tensor], whiteners: list[Tensor]) -> Tensor:
+    parts = zip(activations.split([len(mean) for mean in means], dim=1), means, whiteners, strict=True)
+    return torch.stack(
+        [(((part - mean) @ whitener).square().mean(1) + 1e-9).log() for part, mean, whitener in parts], 1
+    )
+
+
+def _whitener(activations: Tensor) -> Tensor:
+    deviations = activations - activations.mean(0)
+    scale = deviations.square().mean(0).sqrt()
+    scale = scale + 0.05 * scale.mean() + 1e-9  # a channel that is all but dead must not dominate
+    standard = deviations / scale
+    variances, directions = torch.linalg.eigh(standard.T @ standard / len(standard))
+    return directions / (variances.clamp(min=0) + _SHRINKAGE).sqrt() / scale[:, None]

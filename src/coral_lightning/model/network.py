@@ -1,0 +1,118 @@
+"""The whole model as a plain module: pixels, normalisation, backbone, head."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from coral_lightning.errors import UserError
+from coral_lightning.model.architecture import Architecture
+from coral_lightning.model.backbones import create_backbone, input_statistics, stage_names
+from coral_lightning.model.heads import OrdinalHead
+from coral_lightning.plugins import HEADS
+
+
+class OrdinalNetwork(nn.Module):
+    mean: Tensor
+    std: Tensor
+    _frozen: Sequence[str] = ()
+
+    def __init__(
+        self, architecture: Architecture, pretrained: bool | str = False, zero_init_residual: bool = True
+    ) -> None:
+        super().__init__()
+        self.architecture, head_type = architecture, HEADS[architecture.head]
+        self.backbone = create_backbone(architecture, pretrained, zero_init_residual)
+        mean, std = input_statistics(self.backbone) if architecture.normalize else ((0.0,) * 3, (1.0,) * 3)
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1))
+        self.head: OrdinalHead = head_type.create(self._width(), architecture.num_ranks, architecture.ordered)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """From (batch, height, width, 3) in 0..255 to the head's logits."""
+        return self.head(self.features(pixels))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)  # channels-last without a copy
+        # As whole rows: ONNX Runtime would spend a fifth of a small INT8 model's time on three colours at a time.
+        mean, std = (part.expand(3, 1, images.shape[-1]) for part in (self.mean, self.std))
+        return self.backbone((images - mean) / std)
+
+    @contextmanager
+    def recording(self, stages: Sequence[str], keep: Callable[[Tensor], Tensor]) -> Iterator[dict[str, Tensor]]:
+        """While this is open, each forward pass leaves `keep` of the stages' outputs here."""
+        kept: dict[str, Tensor] = {}
+
+        def record(name: str, _: nn.Module, __: Any, output: Any) -> None:
+            kept[name] = keep(output if isinstance(output, Tensor) else output[0])
+
+        with ExitStack() as hooks:
+            for name in stages:
+                hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(partial(record, name)))
+            yield kept
+
+    def freeze(self, stages: int, depthwise: bool = False) -> None:
+        """Stop training the stem and the first stages, or the depthwise filters, which saves their gradients."""
+        for part in self.backbone.modules():
+            if depthwise and isinstance(part, nn.Conv2d) and 1 < part.groups == part.in_channels:
+                part.requires_grad_(False)
+        names = stage_names(self.backbone)
+        if not 0 <= stages <= len(names):
+            raise UserError(f"backbone.frozen={stages}, but {self.architecture.backbone} has {len(names)} stages.")
+        if stages:
+            modules = dict(self.backbone.named_modules())
+            last = max(place for place, name in enumerate(modules) if f"{name}.".startswith(f"{names[stages - 1]}."))
+            self._frozen = list(modules)[1 : last + 1]
+            for name in self._frozen:
+                for parameter in modules[name].parameters(recurse=False):
+                    parameter.requires_grad_(False)
+            self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in self._frozen:  # their batch statistics stay frozen too
+            self.backbone.get_submodule(name).training = False
+        return self
+
+    @torch.no_grad()
+    def _width(self) -> int:
+        name, size = self.architecture.backbone, self.architecture.image_size
+        try:
+            features = self.backbone.eval()(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"{name} cannot take image_size={size} ({error}). Choose another size.") from error
+        if features.ndim != 2:
+            raise UserError(f"{name} gives features of the shape {tuple(features.shape)}. Pool them to (images, m).")
+        self.backbone.train()
+        return features.shape[1]
+
+
+def as_positions(output: Tensor) -> Tensor:
+    """A stage's output as (batch, positions, channels), whichever layout it has. Images are square."""
+    if output.ndim == 4:
+        is_channels_last = output.shape[1] == output.shape[2] != output.shape[3]
+        return output.flatten(1, 2) if is_channels_last else output.flatten(2).transpose(1, 2)
+    return output if output.ndim == 3 else output.flatten(1)[:, None]
+
+
+def restore_network(architecture: Architecture, weights: dict[str, Tensor]) -> OrdinalNetwork:
+    """A network that takes over `weights`, without first drawing random ones."""
+    with _SkipRandomStart():
+        network = OrdinalNetwork(architecture)
+    network.load_state_dict(weights, assign=True)
+    return network.float()
+
+
+class _SkipRandomStart(TorchFunctionMode):
+    """Building on the meta device would also drop the buffers that many timm models do not store."""
+
+    _DRAWS = frozenset([Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_])
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._DRAWS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))

@@ -1,1 +1,0 @@
-"""Backbones, and the plain network that turns pixels into logits."""

@@ -1,0 +1,1 @@
+"""Metrics and confidence intervals, computed from predictions."""

@@ -1,0 +1,1 @@
+"""Exporting a model as an ONNX file, in fp32 or INT8."""
