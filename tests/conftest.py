@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 def isolated(tmp_path_factory):
     """A private cache, no hub, and one thread, since tests run side by side."""
     os.environ.update(CORAL_CACHE_DIR=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    os.environ["CORAL_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
     os.environ.pop("CORAL_DATA_DIR", None)
     torch.set_num_threads(1)
 

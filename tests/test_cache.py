@@ -72,7 +72,8 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, files, check, name, damage):
     check(files)
     (file,) = (tmp_path / "cache").rglob(name)
     content = file.read_bytes()
-    (file.parent / ".pixels.u8.1.partial").touch()
+    (file.parent / ".coral-1.partial").touch()
+    (file.parent / ".coral-1.partial.lock").touch()
     if damage == "remove":
         file.unlink()
     else:

@@ -130,7 +130,7 @@ def test_the_authors_checkpoints(cli, tmp_path, head, outputs):
     torch.save(theirs.state_dict() | biases, "best_model.pt", _use_new_zipfile_serialization=False)
     assert "do not fit afad" in cli("convert", "input=best_model.pt", "dataset=afad", "output=m.ckpt").error
     assert head in cli("convert", "input=best_model.pt", "dataset=morph2", "output=m.ckpt").out
-    assert "overwrite=true" in cli("convert", "input=best_model.pt", "dataset=morph2", "output=m.ckpt").error
+    assert not cli("convert", "input=best_model.pt", "dataset=morph2", "output=m.ckpt").error
 
     file = noise_image(tmp_path / "face.png", 0, (200, 240))
     image = functional.center_crop(functional.resize(functional.center_crop(Image.open(file), 140), [128, 128]), 120)

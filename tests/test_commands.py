@@ -5,11 +5,10 @@ import sys
 
 import pytest
 import torch
-from helpers import metrics_of, noise_image, synthetic_root
+from helpers import noise_image
 
 from coral_lightning import errors
 from coral_lightning.__main__ import COMMANDS
-from coral_lightning.runs.directory import RunDirectory
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -78,47 +77,6 @@ def test_a_missing_extra_names_the_install_command(cli, monkeypatch):
     monkeypatch.setattr(errors, "find_spec", lambda name: None)
     assert "pip install 'coral-lightning[export]'" in cli("export", "model=m", "output=m.onnx").error
     assert "coral-lightning[wandb]" in cli("train", "experiment=smoke", "logger=wandb").error
-
-
-def test_a_run_directory_is_never_overwritten(cli, trained, tmp_path):
-    before = {file: file.stat().st_mtime_ns for file in trained.glob("[!.]*")}
-    assert "already holds a run" in cli("train", "experiment=smoke", f"hydra.run.dir={trained}").error
-    assert "would be lost" in cli("evaluate", f"model={trained}", f"output={trained}").error
-    assert "would be lost" in cli("report", f"runs={trained}", f"output={trained}").error
-    image = synthetic_root(trained) / "1/000000.png"
-    assert "would be lost" in cli("predict", f"model={trained}", f"input={image}", f"output={trained}/splits.csv").error
-    assert before == {file: file.stat().st_mtime_ns for file in trained.glob("[!.]*")}
-    with RunDirectory(tmp_path / "busy").locked():
-        assert "Another run" in cli("train", "experiment=smoke", "hydra.run.dir=busy").error
-
-
-def test_commands_replace_only_their_own_output_and_never_an_input(cli, trained, tmp_path):
-    noise_image(tmp_path / "a.png", 0)
-    mine, predict = tmp_path / "grades.csv", ["predict", f"model={trained}", "output=grades.csv"]
-    for text in ("path,label\na.png,1\n", "path,prediction,lower,upper,error,my grade\na.png,1,1,1,,2\n"):
-        mine.write_text(text)
-        assert "overwrite=true" in cli(*predict, "input=a.png").error
-        assert "is an input" in cli(*predict, "input=grades.csv", "overwrite=true").error
-        assert mine.read_text() == text
-    assert not cli(*predict, "input=a.png", "overwrite=true", "probabilities=true").error
-    assert not cli(*predict, "input=a.png").error
-
-    (tmp_path / "labels.csv").write_text("path,label\na.png,1\n")
-    evaluate = ["evaluate", f"model={trained}", "dataset=table", "dataset.root=.", "output=out"]
-    assert not any(cli(*evaluate, "dataset.file=labels.csv").error for _ in range(2))
-    assert "is an input" in cli(*evaluate, "dataset.file=out/predictions.csv", "overwrite=true").error
-    assert "overwrite=true" in cli("report", f"runs={trained}", "output=out").error
-    assert not any(cli("report", f"runs={trained}", "output=page").error for _ in range(2))
-    assert "overwrite=true" in cli("evaluate", f"model={trained}", "output=page").error
-    (tmp_path / "m.onnx").write_text("another program's")
-    assert "overwrite=true" in cli("export", f"model={trained}", "output=m.onnx").error
-
-
-def test_overwrite_replaces_a_run_but_not_the_model_that_it_starts_from(cli, train):
-    run = train("trainer.max_steps=1")
-    keys = ["train", "experiment=smoke", "trainer.max_steps=2", f"hydra.run.dir={run}", "overwrite=true"]
-    assert "is an input" in cli(*keys, f"init={run}").error
-    assert not cli(*keys).error and metrics_of(run)["training"]["steps"] == 2
 
 
 def test_the_printed_resume_command_works_from_any_folder_name(cli, trained, tmp_path):

@@ -75,6 +75,8 @@ def test_align_and_predict_account_for_every_photo(cli, trained, detector, faces
     (points,) = detector.find(aligned)
     assert aligned.size == (200, 240) and abs(points[NOSE_TIP] - (100 + 120j)) < 4
     assert abs(np.angle(eye_line(points), deg=True)) < 3
+    assert not cli("align", "input=photos", "output=aligned").error
+    aligned.rotate(5).save(tmp_path / "aligned/one.jpg")
     assert "overwrite=true" in cli("align", "input=photos", "output=aligned").error
 
     outcome = cli("predict", f"model={trained}", "input=photos", f"faces_like={faces}", "output=out.csv")

@@ -8,7 +8,7 @@ from omegaconf import MISSING, DictConfig
 from coral_lightning.cli.entry import output_file, run_command, typed
 from coral_lightning.cli.options import CommandOptions
 from coral_lightning.settings import DatasetSettings
-from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.outputs import OutputGuard
 
 
 @dataclass
@@ -21,12 +21,13 @@ class ConvertOptions(CommandOptions):
 def convert(config: DictConfig) -> None:
     options: ConvertOptions = typed(config)
     output = output_file(options.output, ".ckpt")
-    guard_outputs("convert", [output], [options.input], options.overwrite)
+    guard = OutputGuard("convert", [output], [options.input], options.overwrite)
     from coral_lightning.runs.authors import from_authors
     from coral_lightning.runs.checkpoint import pack, write_checkpoint
 
     model = from_authors(Path(options.input).expanduser(), options.dataset)
-    write_checkpoint(pack(model), output)
+    with guard.writing(output) as file:
+        write_checkpoint(pack(model), file)
     print(f"Wrote {output}: a {model.spec.architecture.head} head for the ages {model.spec.scale}.")
 
 

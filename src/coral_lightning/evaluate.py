@@ -11,7 +11,7 @@ from coral_lightning.cli.options import InferenceOptions
 from coral_lightning.configuration.stored import command_line, refuse_unread_keys, with_absolute_paths
 from coral_lightning.runs.directory import RESULT_FILES, RunDirectory
 from coral_lightning.settings import DatasetSettings, as_list
-from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.outputs import OutputGuard
 
 
 @dataclass
@@ -35,12 +35,12 @@ def evaluate(config: DictConfig) -> None:
     predictor = options.load()
     tables = [*as_list(options.dataset.file), *as_list(predictor.description.provenances[0].dataset.get("file"))]
     targets = [output.path / name for name in RESULT_FILES]
-    guard_outputs("evaluate", targets, [*options.models, *tables], options.overwrite)
+    guard = OutputGuard("evaluate", targets, [*options.models, *tables], options.overwrite)
     by = None if options.by is None else list(map(str, as_list(options.by)))
     result = evaluation.evaluate(predictor, options.dataset, options.split, options.level, by)
     pictures = worst_errors(predictor, result.predictions, result.root) if options.embed_images else []
     metrics = result.metrics | {"model": describe_model(predictor)}
-    publish(output, result.predictions, metrics, command_line("evaluate", given_overrides()), pictures)
+    publish(output, result.predictions, metrics, command_line("evaluate", given_overrides()), pictures, guard.writing)
 
 
 def main() -> None:

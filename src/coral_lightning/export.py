@@ -9,8 +9,7 @@ from coral_lightning.cli.options import ModelOptions
 from coral_lightning.configuration.stored import with_absolute_paths
 from coral_lightning.errors import UserError, require_choice, require_extra
 from coral_lightning.settings import DatasetSettings
-from coral_lightning.system.files import replacing
-from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.outputs import OutputGuard
 
 
 @dataclass
@@ -24,7 +23,7 @@ def export(config: DictConfig) -> None:
     output = output_file(options.output, ".onnx")
     require_choice("precision", options.precision, ["fp32", "int8"])
     require_extra("export", "onnx", "onnxruntime", "onnxscript")
-    guard_outputs("export", [output], options.models, options.overwrite)
+    guard = OutputGuard("export", [output], options.models, options.overwrite)
     from coral_lightning.inference.predictor import Predictor, load
     from coral_lightning.inference.torch_backend import TorchBackend
     from coral_lightning.shipping import onnx_export
@@ -46,7 +45,7 @@ def export(config: DictConfig) -> None:
         content = onnx_export.join_decoder(encoders, backend, thresholds, options.level)
         difference = onnx_export.difference_from_torch(content, backend, thresholds)
         verdict = f"In onnxruntime its probabilities are within {difference:.1e} of PyTorch's."
-    with replacing(output) as partial:
+    with guard.writing(output) as partial:
         partial.write_bytes(content)
     print(*predictor.problems(options.level), f"Wrote {output}, {len(content) / 1e6:.1f} MB. {verdict}", sep="\n")
 

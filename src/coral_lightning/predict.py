@@ -14,7 +14,7 @@ from coral_lightning.cli.options import InferenceOptions
 from coral_lightning.errors import UserError
 from coral_lightning.settings import DatasetSettings, as_list
 from coral_lightning.system.files import print_csv, write_csv
-from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.outputs import OutputGuard
 from coral_lightning.system.progress import progress_bar, say
 
 
@@ -49,7 +49,7 @@ def predict(config: DictConfig) -> None:
     datasets = [provenance.dataset for provenance in predictor.description.provenances]
     if output:
         label_files = [file for dataset in datasets for file in as_list(dataset.get("file"))]
-        guard_outputs("predict", [output], [options.input, *options.models, *label_files], options.overwrite)
+        guard = OutputGuard("predict", [output], [options.input, *options.models, *label_files], options.overwrite)
     on_batch = None
     if options.heatmaps:
         from coral_lightning.inference.heatmaps import HeatmapWriter
@@ -75,7 +75,8 @@ def predict(config: DictConfig) -> None:
                 yield row
 
     if output:
-        write_csv(output, columns, rows())
+        with guard.writing(output) as file:
+            write_csv(file, columns, rows())
         say(f"Wrote {tally.total():,} rows to {output}")
     else:
         print_csv(sys.stdout, columns, rows())

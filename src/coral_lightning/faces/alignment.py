@@ -1,5 +1,6 @@
 """The paper's preprocessing of a whole set: level eyes at the set's mean distance, nose tip at the centre."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -14,8 +15,8 @@ from coral_lightning.data.read.listing import walk_images
 from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.geometry import eye_line, nose_centred
-from coral_lightning.system.files import replacing, write_csv
-from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.files import write_csv
+from coral_lightning.system.outputs import OutputGuard
 from coral_lightning.system.parallel import parallel_map
 from coral_lightning.system.progress import progress_bar
 
@@ -47,14 +48,21 @@ def align_folder(
         (target / name).resolve().is_relative_to(source.resolve()) for name in names
     ):
         raise UserError("output must lie outside input, so that no original is overwritten or read twice.")
-    guard_outputs("align", [target / name for name in (RECORD, *names)], [], overwrite)
+    guard = OutputGuard("align", [target / name for name in (RECORD, *names)], [], overwrite)
 
     findings = list(_shown("Finding faces", len(names), parallel_map(partial(_find, source, detector), names)))
     usable = [finding for finding in findings if finding.status == ALIGNED]
     if usable:
         distance = eye_distance or size[0] * float(np.mean([finding.eye_share for finding in usable]))
-        list(_shown("Aligning", len(usable), parallel_map(partial(_write, source, target, size, distance), usable)))
-    write_csv(target / RECORD, ["path", "status"], (finding[:2] for finding in findings))
+        faces = _shown("Aligning", len(usable), parallel_map(partial(_aligned, source, size, distance), usable))
+        for finding, content in zip(usable, faces, strict=True):
+            with guard.writing(target / finding.name) as file:
+                file.write_bytes(content)
+    for finding in findings:
+        if finding.status != ALIGNED:
+            guard.remove_stale(target / finding.name)
+    with guard.writing(target / RECORD) as file:
+        write_csv(file, ["path", "status"], (finding[:2] for finding in findings))
     return Counter(finding.status.partition(":")[0] for finding in findings)
 
 
@@ -76,10 +84,11 @@ def _find(source: Path, detector: FaceDetector, name: str) -> _Finding:
     return _Finding(name, ALIGNED, faces[0], abs(eye_line(faces[0])) / image.width)
 
 
-def _write(source: Path, target: Path, size: tuple[int, int], eye_distance: float, finding: _Finding) -> None:
+def _aligned(source: Path, size: tuple[int, int], eye_distance: float, finding: _Finding) -> bytes:
     assert finding.landmarks is not None
     face = nose_centred(finding.landmarks, eye_distance, size).warp(
         decode(source / finding.name).image.convert("RGB"), size
     )
-    with replacing(target / finding.name) as file:
+    with io.BytesIO() as file:
         face.save(file, Image.registered_extensions().get(Path(finding.name).suffix.lower(), "PNG"), quality=95)
+        return file.getvalue()

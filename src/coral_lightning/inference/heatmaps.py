@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import Image
 from torch import Tensor
 
 from coral_lightning.errors import UserError
@@ -20,8 +20,7 @@ from coral_lightning.inference.torch_backend import TorchBackend
 from coral_lightning.model.backbones import stage_names
 from coral_lightning.model.devices import true_fp32
 from coral_lightning.model.network import OrdinalNetwork, as_positions
-from coral_lightning.system.files import replacing
-from coral_lightning.system.outputs import HEATMAP_MARK, guard_outputs
+from coral_lightning.system.outputs import OutputGuard
 
 _SHOWN_SIZE = 256
 _RAISES, _LOWERS = np.array([255, 30, 0]), np.array([0, 110, 255])
@@ -75,15 +74,12 @@ class HeatmapWriter:
 
     def __call__(self, items: list[Loaded]) -> None:
         crops = [np.stack(batch) for batch in zip(*(item.crops for item in items), strict=True)]
-        info = PngImagePlugin.PngInfo()
-        info.add_text("Software", HEATMAP_MARK)
         for item, picture in zip(items, draw_heatmaps(self.predictor, crops), strict=True):
             path = Path(os.path.abspath(item.name))  # noqa: PTH100 (keeps links)
             name = str(path.relative_to(self.base if path.is_relative_to(self.base) else path.anchor))
             file = self.folder / f"{name.removesuffix('.png')}{f'.face{item.face[0]}' if item.face else ''}.png"
-            guard_outputs("heatmaps", [file], [item.name], self.overwrite)
-            with replacing(file) as partial:
-                picture.save(partial, "PNG", pnginfo=info, compress_level=1)
+            with OutputGuard("predict", [file], [item.name], self.overwrite).writing(file) as partial:
+                picture.save(partial, "PNG", compress_level=1)
 
 
 def _overlay(crop: np.ndarray, heat: np.ndarray) -> Image.Image:

@@ -17,7 +17,7 @@ from coral_lightning.reporting.summary import data_remarks, number, span
 from coral_lightning.runs.directory import REPORT
 from coral_lightning.scoring.metrics import cumulative_score
 from coral_lightning.system.files import write_frame_as_csv, write_text
-from coral_lightning.system.outputs import guard_outputs
+from coral_lightning.system.outputs import OutputGuard
 
 _SUMMARY, _MARKDOWN, _OUT_OF_FOLD, _SUSPECTS = "summary.csv", "summary.md", "out_of_fold.csv", "suspects.csv"
 _POOLED = ("mae", "rmse", "accuracy", "kappa", "macro_mae")  # computed anew from the predictions of all folds
@@ -50,7 +50,7 @@ def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
     folded = [study for study in studies if study.has_folds and study.predictions]
     names = [REPORT, _SUMMARY, _MARKDOWN, *[_OUT_OF_FOLD, _SUSPECTS] * bool(folded)]
     inputs = [member.run.path for study in studies for member in study.members]
-    guard_outputs("report", [output / name for name in names], inputs, overwrite)
+    guard = OutputGuard("report", [output / name for name in names], inputs, overwrite)
     summaries = list(map(_summary, studies))
     suspects = evidence.suspects(folded)
     tables = [
@@ -83,13 +83,19 @@ def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
     ]
     tables = [table for table in tables if table.rows]
     markdown = "\n".join(map(_markdown, tables))
-    write_frame_as_csv(output / _SUMMARY, pd.DataFrame(summaries or {"name": []}, dtype=object))
-    write_text(output / _MARKDOWN, markdown)
-    if folded:
-        write_frame_as_csv(output / _OUT_OF_FOLD, evidence.out_of_fold(folded))
-        write_frame_as_csv(output / _SUSPECTS, suspects)
     page = render("comparison.html", title="Comparison of runs", tables=tables, charts=_charts(studies))
-    write_text(output / REPORT, page)
+    frames = {_SUMMARY: pd.DataFrame(summaries or {"name": []}, dtype=object)}
+    if folded:
+        frames |= {_OUT_OF_FOLD: evidence.out_of_fold(folded), _SUSPECTS: suspects}
+    else:
+        guard.remove_stale(output / _OUT_OF_FOLD)
+        guard.remove_stale(output / _SUSPECTS)
+    for name, frame in frames.items():
+        with guard.writing(output / name) as file:
+            write_frame_as_csv(file, frame)
+    for name, text in {_MARKDOWN: markdown, REPORT: page}.items():
+        with guard.writing(output / name) as file:
+            write_text(file, text)
     print(f"{markdown}\nReport: {output / REPORT}")
 
 

@@ -14,12 +14,18 @@ from coral_lightning.reporting.summary import baseline_remark, data_remarks, hea
 from coral_lightning.runs.directory import REPORT, RunDirectory
 from coral_lightning.scoring import decisions
 from coral_lightning.scoring.metrics import confusion
+from coral_lightning.system.files import Writing, replacing
 
 _MOST_CURVES = 6
 
 
 def publish(
-    run: RunDirectory, predictions: Predictions, metrics: dict[str, Any], command: str, pictures: Sequence[Any] = ()
+    run: RunDirectory,
+    predictions: Predictions,
+    metrics: dict[str, Any],
+    command: str,
+    pictures: Sequence[Any] = (),
+    writing: Writing = replacing,
 ) -> None:
     """The page holds no image but `pictures`, because pages get shared."""
     test, leaks = metrics["test"], metrics["data"]["leaks"]
@@ -42,7 +48,7 @@ def publish(
         pictures=pictures,
         command=command,
     )
-    run.write_results(predictions.to_frame(), page, metrics)
+    run.write_results(predictions.to_frame(), page, metrics, writing)
     print(f"{terminal_summary(metrics)}\nResults: {run.path}\nReport:  {run.path / REPORT}", flush=True)
 
 

@@ -13,7 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from coral_lightning.errors import UserError
-from coral_lightning.system.files import as_written, remove_partials, write_frame_as_csv, write_text
+from coral_lightning.system.files import Writing, as_written, remove_partials, write_frame_as_csv, write_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,11 +119,13 @@ class RunDirectory:
         groups = {row["path"]: row["group"] for row in self.read_splits()}
         return Predictions.from_frame(frame, scale, frame["path"].map(groups).fillna("").to_numpy(object))
 
-    def write_results(self, predictions: "pd.DataFrame", page: str, metrics: dict[str, Any]) -> None:
+    def write_results(self, predictions: "pd.DataFrame", page: str, metrics: dict[str, Any], writing: Writing) -> None:
         """The metrics go last, because they mark the run as finished."""
-        write_frame_as_csv(self.path / PREDICTIONS, predictions)
-        write_text(self.path / REPORT, page)
-        write_text(self.path / METRICS, json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+        with writing(self.path / PREDICTIONS) as file:
+            write_frame_as_csv(file, predictions)
+        for name, text in {REPORT: page, METRICS: json.dumps(metrics, indent=2, allow_nan=False) + "\n"}.items():
+            with writing(self.path / name) as file:
+                write_text(file, text)
 
     def read_metrics(self) -> dict[str, Any]:
         try:
