@@ -2,13 +2,17 @@ import os
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers import noise_image
+from PIL import Image
 
-from coral_lightning.data.images.cache import open_cache
+from coral_lightning import UserError
+from coral_lightning.data.images.cache import open_cache, open_training_cache
 from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.runs.migrations import EARLIER_PREPROCESSING
 
 STEPS = Preprocessing(size=16, stored=16)
 
@@ -79,3 +83,47 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, files, check, name, damage):
     else:
         file.write_bytes(content[:900] + (b"" if damage == "cut" else b"\x55" * 9 + content[909:]))
     assert check(files) == 200 and not list(file.parent.glob("*.partial"))
+
+
+def scans(root, peaks, bright_pixels=()):
+    """Ramps up to each peak. The first ones also get the given numbers of pixels at 40,000."""
+    root.mkdir()
+    for number, peak in enumerate(peaks):
+        values = np.linspace(0, peak, 64 * 64).astype(np.uint16)
+        values[: bright_pixels[number] if number < len(bright_pixels) else 0] = 40_000
+        Image.fromarray(values.reshape(64, 64)).save(root / f"{number}.png")
+    return root, [f"{number}.png" for number in range(len(peaks))]
+
+
+@pytest.mark.parametrize("bright_pixels", [[1], [3] * 10, [30]], ids=["in one file", "in every file", "a marker"])
+def test_hot_pixels_do_not_darken_a_dataset(tmp_path, bright_pixels):
+    root, names = scans(tmp_path / "scans", [4000] * 9 + [1000], bright_pixels)
+    cache, steps, notes = open_training_cache(root, names, STEPS)
+    assert steps.white_level == 4095 and "4095 is white" in notes[0] and not cache.errors
+    assert cache.pixels[cache.slots[[0, -1]], -1, -1, 0].tolist() == pytest.approx([241, 60], abs=2)
+    assert np.array_equal(cache.pixels[cache.slots], [steps.load(root / name) for name in names])
+
+
+def test_small_bright_objects_in_several_images_set_the_level(tmp_path):
+    assert open_training_cache(*scans(tmp_path / "cells", [500] * 10, [30] * 3), STEPS)[1].white_level == 65535
+
+
+def test_an_earlier_run_finds_the_level_that_it_found_before(tmp_path):
+    steps = replace(STEPS, **EARLIER_PREPROCESSING)
+    assert open_training_cache(*scans(tmp_path / "scans", [4000] * 3, [1]), steps)[1].white_level == 65535
+
+
+def test_mixed_bit_depths_are_refused_until_the_level_is_given(tmp_path):
+    mixed = scans(tmp_path / "mixed", [4000, 3000, 60_000, 50_000, 45_000])
+    with pytest.raises(UserError, match=r"4095 in 2 of them, such as 0.png.* 3, such as 2.png.*white_level=65535"):
+        open_training_cache(*mixed, STEPS)
+    assert open_training_cache(*mixed, STEPS.with_white_level(65535))[1:] == (STEPS.with_white_level(65535), [])
+    gradual = scans(tmp_path / "gradual", [4000, 9000, 20_000, 50_000])
+    assert open_training_cache(*gradual, STEPS)[1].white_level == 65535
+
+
+def test_only_the_images_below_the_datasets_bit_depth_are_decoded_twice(tmp_path, check):
+    root, names = scans(tmp_path / "scans", [4000, 4000, 1500])
+    for _ in range(2):
+        open_training_cache(root, names, STEPS)
+        assert len((tmp_path / "decoded").read_text()) == 4

@@ -14,7 +14,7 @@ from PIL import Image
 
 from coral_lightning.data.images.decoding import ImageSource, decode
 from coral_lightning.data.images.preprocessing import Preprocessing
-from coral_lightning.data.read.listing import has_image_extension, is_clutter, walk_images
+from coral_lightning.data.read.listing import is_clutter, may_be_image, walk_images
 from coral_lightning.data.read.tables import TABLE_SUFFIXES
 from coral_lightning.errors import BadImage, UserError
 from coral_lightning.faces.framing import FaceFramer
@@ -49,7 +49,9 @@ def expand(place: str | os.PathLike[str], table: DatasetSettings | None = None) 
         found = (
             match
             for match in matches
-            if has_image_extension(match) and not any(map(is_clutter, set(Path(match).parts) - set(path.parts)))
+            if may_be_image(Path(match).name)
+            and not Path(match).is_dir()
+            and not any(map(is_clutter, set(Path(match).parts) - set(path.parts)))
         )
     first = next(found, None)
     if first is None:
@@ -93,7 +95,7 @@ def _load_chunk(
             if framer is None:
                 loaded.append(Loaded(name, crops(source)))
                 continue
-            faces = framer.frame(decode(source, preprocessings[0].white).image.convert("RGB"))
+            faces = framer.frame(decode(source, preprocessings[0]).image.convert("RGB"))
             if not faces:
                 raise BadImage("no face found")
             loaded += [Loaded(name, crops(face), (number, *box)) for number, (face, box) in enumerate(faces, 1)]

@@ -10,6 +10,7 @@ from coral_lightning.errors import UserError, require_choice
 from coral_lightning.model.architecture import Architecture
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.scale import Scale
+from coral_lightning.runs.migrations import EARLIER_PREPROCESSING
 
 FORMAT_VERSION = 2
 
@@ -38,11 +39,12 @@ class ModelSpec:
 
     @staticmethod
     def from_dict(content: dict[str, Any]) -> "ModelSpec":
-        window = content["preprocessing"]["window"]
+        steps = EARLIER_PREPROCESSING | content["preprocessing"]
+        window = steps["window"]
         parts: dict[str, Any] = {
             "architecture": Architecture(**content["architecture"]),
             "scale": Scale(tuple(content["scale"])),
-            "preprocessing": Preprocessing(**content["preprocessing"] | {"window": window and tuple(window)}),
+            "preprocessing": Preprocessing(**steps | {"window": window and tuple(window)}),
         }
         return ModelSpec(**content | parts)
 

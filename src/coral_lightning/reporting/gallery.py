@@ -39,7 +39,7 @@ def worst_errors(predictor: Predictor, predictions: Predictions, root: Path) -> 
     errors = np.abs(predictions.errors)
     worst = predictions[np.argsort(-errors, kind="stable")[: min(_WORST_SHOWN, np.count_nonzero(errors))]]
     files, steps = [root / path for path in worst.paths], predictor.preprocessings
-    images = [[decode(file, steps[0].white).image] for file in files]
+    images = [[decode(file, steps[0]).image] for file in files]
     if files and hasattr(predictor.backend, "models"):
         from coral_lightning.inference.heatmaps import draw_heatmaps
 

@@ -2,15 +2,17 @@
 
 from typing import Any
 
-import torch
-
 from coral_lightning.ordinal.scale import Scale
 
 _FINGERPRINTS = {"list of images": "paths", "content of the images": "pixels"}
+# Models of formats 1 and 2 keep getting the pixels that they were trained on.
+EARLIER_PREPROCESSING = {"colour_profiles": False, "full_bit_depth": False, "dicom_as_displayed": False}
 
 
 def from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     """Version 1 held the description, the provenance, the validation outputs and the history in one `card`."""
+    import torch  # ONNX files are migrated without it
+
     card = content.pop("card")
     validation, history = card["validation"], card["history"]
     last = history[-1] if history else {"epoch": 0, "val_mae": None}

@@ -21,7 +21,7 @@ from zipfile import BadZipFile
 import numpy as np
 from filelock import FileLock, Timeout
 
-from coral_lightning.data.images.depth import PROVISIONAL_WHITE, white_level_for
+from coral_lightning.data.images.depth import PROVISIONAL_WHITE, dataset_white_level, white_level_for
 from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.split.copies import SIGNATURE_LENGTH, signature
 from coral_lightning.data.split.neighbours import THUMBNAIL_SIZE, thumbnail
@@ -31,7 +31,7 @@ from coral_lightning.system.files import remove_partials, replacing
 from coral_lightning.system.parallel import chunks, parallel_map
 from coral_lightning.system.progress import progress_bar
 
-_LAYOUT = 3  # raise it when decoding or the files below change
+_LAYOUT = 4  # raise it when decoding or the files below change
 _PIXELS, _INDEX, _LOCK = "pixels.u8", "index.npz", "lock"
 _CHUNK = 32
 _SPOT_CHECKS = 64
@@ -42,6 +42,7 @@ _RECORD = np.dtype(
         ("digest", np.int64),  # of the pixels: equal for identical images
         ("patient", np.int64),
         ("peak", np.float64),
+        ("bulk", np.float64),
         ("white", np.float64),
         ("signature", np.float16, SIGNATURE_LENGTH),
         ("thumbnail", np.uint8, (THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3)),
@@ -69,7 +70,7 @@ def cache_root() -> Path:
 
 
 def open_cache(root: Path, paths: Sequence[str], preprocessing: Preprocessing) -> ImageCache:
-    """First decodes the images that are new or have changed."""
+    """The pixels of `paths`. Only the images that are new or have changed are decoded."""
     shared = preprocessing if preprocessing.white_is_fixed else replace(preprocessing, white_level=None)
     identity = json.dumps([_LAYOUT, asdict(shared), str(root.absolute())])
     folder = cache_root() / "images" / hashlib.sha256(identity.encode()).hexdigest()[:20]
@@ -86,6 +87,24 @@ def open_cache(root: Path, paths: Sequence[str], preprocessing: Preprocessing) -
     rows = {path: row for row, path in enumerate(entry.paths)}
     slots = np.array([rows[path] for path in paths if path not in errors], dtype=np.int64)
     return ImageCache(entry.pixels, slots, entry.records[slots], errors)
+
+
+def open_training_cache(
+    root: Path, paths: Sequence[str], preprocessing: Preprocessing
+) -> tuple[ImageCache, Preprocessing, list[str]]:
+    """Like `open_cache`, but finds the white level if `preprocessing` has none. Also returns the result, and notes."""
+    cache = open_cache(root, paths, replace(preprocessing, white_level=preprocessing.white_level or PROVISIONAL_WHITE))
+    needs_level = ~np.isnan(cache.records["peak"])
+    if preprocessing.white_level or not needs_level.any():
+        return cache, preprocessing, []
+    names = np.array([path for path in paths if path not in cache.errors], dtype=object)[needs_level]
+    peaks, bulks = cache.records["peak"][needs_level], cache.records["bulk"][needs_level]
+    white = dataset_white_level(names, peaks, bulks) if preprocessing.full_bit_depth else white_level_for(peaks.max())
+    note = f"Images of more than 8 bits are scaled so that {white:.0f} is white (dataset.white_level)."
+    if dim := int((peaks < white / 8).sum()):
+        note += f" {dim:,} images stay below an eighth of that."
+    preprocessing = replace(preprocessing, white_level=white)
+    return open_cache(root, paths, preprocessing), preprocessing, [note]
 
 
 def _update(folder: Path, root: Path, paths: Sequence[str], steps: Preprocessing) -> tuple[_Entry, dict[str, str]]:
@@ -129,6 +148,7 @@ def _update(folder: Path, root: Path, paths: Sequence[str], steps: Preprocessing
 
 
 def _has_white_level(records: np.ndarray, level: float | None) -> np.ndarray:
+    """Whether each cached image was scaled as `level` would scale it."""
     if level == PROVISIONAL_WHITE:
         return np.ones(len(records), dtype=bool)
     is_right = records["white"] == level if level else (records["white"] == 65535) & (records["peak"] > 32767)
@@ -136,7 +156,7 @@ def _has_white_level(records: np.ndarray, level: float | None) -> np.ndarray:
 
 
 def _stamps(root: Path, paths: Sequence[str]) -> np.ndarray:
-    """They change when the files do. The inode time catches edits that keep the size and the date."""
+    """Numbers that change when a file does. The inode time catches edits that keep the size and the date."""
     prefix = f"{root}/"
 
     def stamp(path: str) -> tuple[int, int, int]:
@@ -177,9 +197,9 @@ def _decode_into(
     records, errors = np.zeros(len(rows), _RECORD), {}
     stamps = _stamps(root, [path for _, path in rows])  # before reading, so that an edit meanwhile is noticed later
     with target.open("r+b") as stream:
-        for place, (row, path) in enumerate(rows):
+        for index, (row, path) in enumerate(rows):
             try:
-                image, peak, patient = steps.decode(root / path)
+                image, (peak, bulk), patient = steps.decode(root / path)
             except BadImage as error:
                 errors[path] = str(error)
                 continue
@@ -190,12 +210,13 @@ def _decode_into(
             white = steps.white_level
             if white in (None, PROVISIONAL_WHITE):
                 white = peak if math.isnan(peak) else white_level_for(peak)
-            records[place] = (stamps[place], digest(content), patient, peak, white, signature(image), thumbnail(square))
+            identity = (stamps[index], digest(content), patient)
+            records[index] = (*identity, peak, bulk, white, signature(image), thumbnail(square))
     return records, errors
 
 
 def _remove_abandoned(images: Path) -> None:
-    """Entries whose folder is gone, that have long lain unused, or that this release cannot read."""
+    """Removes the entries whose folder is gone, that have long lain unused, or that cannot be read."""
     for folder in images.iterdir():
         with suppress(OSError, Timeout, ValueError, EOFError, BadZipFile):
             if not (folder / _INDEX).exists():

@@ -1,81 +1,98 @@
-"""Turning any image into the uint8 RGB square that a network sees. Shared by training and prediction."""
+"""Turning a file, bytes, a PIL image or an array into an upright 8-bit image. Training and prediction share this."""
 
 import io
-import math
 import os
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from coral_lightning.data.images.depth import Deep, WhiteLevel, deep_values
+from coral_lightning.data.images.colour import srgb_transform
+from coral_lightning.data.images.depth import Brightness, HighBitDepth
+from coral_lightning.data.images.formats import TOO_LARGE, Picture, metadata_of, open_picture, picture_of
 from coral_lightning.errors import BadImage, UserError, require_extra
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
-MAX_PIXELS = 120_000_000
 MISSING = "missing"
-_TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 1_000_000} megapixels; scale it down"
-# Named, because Pillow would hand some other formats to an outside program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA")
-_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
-_UNKNOWN_WHITE = WhiteLevel()
+_DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+_FIRST_DICOM_TAGS = (b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0", b"\x08\0\x16\0")  # in a file with no preamble
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# These libraries remark on odd metadata, and may quote a patient's tags. The filter is set once, because
+# `catch_warnings` is not thread-safe, and is put last, so that a program's own filters come first.
+warnings.filterwarnings("ignore", module=r"(PIL|pydicom)\.", append=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendering:
+    """How the values in a file become 8-bit pixels. A model keeps the rendering that it was trained with."""
+
+    white_level: float | None = None  # the value that is white in images of more than 8 bits
+    white_is_fixed: bool = False  # the user gave that level, and it was not found in the data
+    colour_profiles: bool = True  # convert colours to sRGB
+    full_bit_depth: bool = True  # read every layout of 16 bits in full, and ignore hot pixels in finding the bit depth
+    dicom_as_displayed: bool = True  # honour functional groups, padding, and the stated range of a lookup table
 
 
 class Decoded(NamedTuple):
     image: Image.Image  # upright, in the mode L or RGB
-    peak: float = math.nan  # the brightest value, if the white level applied to this image
+    brightness: Brightness
     patient: int = 0  # a digest of the id in a DICOM file
 
 
-def decode(source: ImageSource, white_level: WhiteLevel = _UNKNOWN_WHITE, at_least: int | None = None) -> Decoded:
-    """Raises BadImage; never substitutes pixels."""
+_DEFAULT = Rendering()
+
+
+def decode(source: ImageSource, rendering: Rendering = _DEFAULT, at_least: int | None = None) -> Decoded:
+    """Raises BadImage, and never substitutes pixels. With `at_least`, a large image may be reduced to save time."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # the libraries' remarks on size and metadata
-            if isinstance(source, np.ndarray | Image.Image):
-                image = _from_array(source) if isinstance(source, np.ndarray) else source
-                return _eight_bit(deep_values(image, None) or image, white_level)
-            with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as stream:
-                is_named_dicom = not isinstance(source, bytes) and Path(source).suffix.lower() == ".dcm"
-                return _from_stream(stream, is_named_dicom, white_level, at_least)
+        if isinstance(source, np.ndarray | Image.Image):
+            image: Any = _from_array(source) if isinstance(source, np.ndarray) else source
+            is_unread = image.format in ("PNG", "PPM", "TIFF") and image.tile and not image.tell()
+            if is_unread and rendering.full_bit_depth:  # its file may hold more bits than Pillow would load
+                return _render(*open_picture(image.fp, at_least, True), rendering, at_least)
+            return _render(picture_of(image), metadata_of(image), rendering, at_least)
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as stream:
+            is_named_dicom = not isinstance(source, bytes) and Path(source).suffix.lower() in _DICOM_SUFFIXES
+            return _from_stream(stream, is_named_dicom, rendering, at_least)
     except FileNotFoundError as error:
         raise BadImage(MISSING) from error
     except UnidentifiedImageError as error:
         raise BadImage("damaged, or a format that cannot be read; convert it to PNG, JPEG or TIFF") from error
     except Image.DecompressionBombError as error:
-        raise BadImage(_TOO_LARGE) from error
+        raise BadImage(f"{TOO_LARGE}; scale it down") from error
     except (BadImage, UserError) as error:
         raise BadImage(str(error)) from error
     except Exception as error:  # decoders raise all sorts on damaged files
         raise BadImage(f"cannot be decoded: {' '.join(str(error).split())[:300]}") from error
 
 
-def _from_stream(stream: IO[bytes], is_named_dicom: bool, white_level: WhiteLevel, at_least: int | None) -> Decoded:
+def _from_stream(stream: IO[bytes], is_named_dicom: bool, rendering: Rendering, at_least: int | None) -> Decoded:
     start = stream.read(132)
     stream.seek(0)
     if not start:
         raise BadImage("empty file")
-    if is_named_dicom or start[128:] == b"DICM":
+    if start.startswith(b"version https://git-lfs"):
+        raise BadImage("a Git LFS pointer, not the image itself; install Git LFS and run `git lfs pull` in the clone")
+    if is_named_dicom or start[128:] == b"DICM" or start.startswith(_FIRST_DICOM_TAGS):
         require_extra("dicom", "pydicom")
         from coral_lightning.data.images.dicom import read_dicom
 
-        picture, patient = read_dicom(stream)
-        return _eight_bit(picture, white_level)._replace(patient=patient)
-    formats: tuple[str, ...] = _FORMATS
-    if start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start[:40]:
-        require_extra("heic", "pillow_heif")
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-        formats = ("HEIF",)
-    image = Image.open(stream, formats=formats)
-    if image.width * image.height > MAX_PIXELS:
-        raise BadImage(_TOO_LARGE)
-    if at_least:
-        image.draft(None, (at_least, at_least))
-    return _eight_bit(deep_values(image, lambda: Image.open(stream, formats=formats)) or image, white_level)
+        picture, profile, patient = read_dicom(stream, rendering.dicom_as_displayed)
+        return _render(picture, {"icc_profile": profile}, rendering, at_least)._replace(patient=patient)
+    return _render(*open_picture(stream, at_least, rendering.full_bit_depth), rendering, at_least)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -90,11 +107,22 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _eight_bit(picture: Image.Image | Deep, white_level: WhiteLevel) -> Decoded:
-    if isinstance(picture, Deep):
-        peak = picture.peak()
-        return Decoded(picture.eight_bit(picture.white(white_level, peak)), peak)
-    image = ImageOps.exif_transpose(picture)
+def _render(picture: Picture, metadata: dict[str, Any], rendering: Rendering, at_least: int | None) -> Decoded:
+    brightness = Brightness()
+    if isinstance(picture, HighBitDepth):
+        brightness = picture.brightness(ignore_hot_pixels=rendering.full_bit_depth)
+        picture = picture.eight_bit(picture.white(rendering.white_level, rendering.white_is_fixed, brightness))
+    turn = _TURNS.get(metadata.get("orientation", 1))
+    image = picture.copy() if turn is None else picture.transpose(turn)
+    transform = srgb_transform(metadata, image.mode) if rendering.colour_profiles else None
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return Decoded(image if image.mode in ("L", "RGB") else image.convert("RGB"))
+    mode = transform.input_mode if transform else "L" if image.mode == "L" else "RGB"
+    if image.mode != mode:
+        image = image.convert(mode)
+    if transform:
+        # Converting costs more than decoding, so a large photo is first reduced to at least half of `at_least`.
+        factor = 2 * min(image.size) // at_least if at_least else 1
+        image = transform.apply(image.reduce(max(1, factor)))
+    image.info = {}  # or the image would be turned and converted again if it were passed back in
+    return Decoded(image, brightness)

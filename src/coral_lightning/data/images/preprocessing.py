@@ -7,24 +7,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from coral_lightning.data.images.decoding import Decoded, ImageSource, decode
-from coral_lightning.data.images.depth import WhiteLevel
+from coral_lightning.data.images.decoding import Decoded, ImageSource, Rendering, decode
 from coral_lightning.errors import UserError
 
 
 @dataclass(frozen=True)
-class Preprocessing:
-    """Keep the central `window`, resize to `stored` square, then crop to `size`."""
+class Preprocessing(Rendering):
+    """Render the image, keep the central `window`, resize to `stored` square, then crop to `size`."""
 
     size: int
     stored: int
     window: tuple[float, ...] | None = None
-    white_level: float | None = None
-    white_is_fixed: bool = False
-
-    @property
-    def white(self) -> WhiteLevel:
-        return WhiteLevel(self.white_level, self.white_is_fixed)
 
     def with_white_level(self, level: float | None) -> "Preprocessing":
         """With the level that a user gave, if any."""
@@ -42,8 +35,9 @@ class Preprocessing:
         return 8 * math.ceil(size * 16 / 15 / 8)
 
     def decode(self, source: ImageSource) -> Decoded:
-        # JPEG can decode at reduced size; from four times the target the difference is negligible.
-        return decode(source, self.white, at_least=None if self.window else 4 * self.stored)
+        """A large image may come back reduced. For its full size, call `decoding.decode(source, preprocessing)`."""
+        # From four times the target size, the difference is negligible.
+        return decode(source, self, at_least=None if self.window else 4 * self.stored)
 
     def square(self, image: Image.Image) -> np.ndarray:
         """The stored square, (stored, stored, 3)."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 _READABLE = "avif bmp dcm dicom gif heic heif ima j2k jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tga tif tiff webp"
-# Listed as images so that they are reported as unreadable, not passed over in silence.
+# These are listed as images so that they are reported as unreadable, not passed over in silence.
 _UNREADABLE = (
     "arw cr2 cr3 czi dng eps exr fits hdr jpf jpx jxl lif mha mhd mrxs nd2 ndpi nef nii nii.gz nrrd orf pcx psd raf "
     "raw rw2 svg svs"
@@ -22,8 +22,18 @@ def has_image_extension(name: str) -> bool:
     return name.lower().endswith(_EXTENSIONS)
 
 
-def is_clutter(name: str) -> bool:
+def may_be_image(name: str) -> bool:
+    """DICOM files often have no extension, or are named by numbers with dots between them.
+
+    >>> [may_be_image(name) for name in ("a.JPG", "IM0001", "1.2.840.17", "notes.txt")]
+    [True, True, True, False]
     """
+    return has_image_extension(name) or "." not in name or name.rpartition(".")[2].isdigit()
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or a folder is hidden, or is one that systems and archives add.
+
     >>> [is_clutter(name) for name in (".DS_Store", ".5", "README")]
     [True, False, True]
     """
@@ -48,11 +58,11 @@ def glob_test(globs: Sequence[object]) -> Callable[[str], bool]:
 
 
 def walk_images(root: Path) -> Iterator[str]:
-    """Relative paths with forward slashes, in a fixed order. Files with no extension, as DICOM often is, count too."""
+    """The paths of the images under `root`, relative to it, with forward slashes and in a fixed order."""
 
     def walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
         real = folder.resolve()
-        if real in above:  # a symbolic link back to an ancestor
+        if real in above:  # a symbolic link back to a folder above
             return
         try:
             with os.scandir(folder) as entries:
@@ -65,7 +75,7 @@ def walk_images(root: Path) -> Iterator[str]:
         for name, is_folder in found:
             if is_folder:
                 yield from walk(folder / name, f"{prefix}{name}/", above | {real})
-            elif has_image_extension(name) or "." not in name or name.rpartition(".")[2].isdigit():
+            elif may_be_image(name):
                 yield prefix + name
 
     return walk(root, "", frozenset())
