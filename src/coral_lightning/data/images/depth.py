@@ -15,6 +15,7 @@ _COMMON_WHITE_LEVELS = (1023, 4095)
 _OVERSHOOT = 1.25  # sharpening and resampling leave values a little above white
 _HOT_PIXELS, _HOT_SHARE = 12, 0.0001  # whichever is more
 _MARKER_SHARE = 0.01  # of an image's pixels, as in burnt-in text
+_LARGE = 100_000  # from this many values, a percentile is taken from a sample
 _OUTLIER_SHARE = 0.02  # of a dataset's images
 
 
@@ -38,16 +39,17 @@ class HighBitDepth(NamedTuple):
             raise BadImage("holds negative or non-finite values; window it to 8 or 16 bits first")
         if self.declared_white:
             return Brightness()
-        marked = int(_MARKER_SHARE * values.size)
-        hot = min(marked, max(_HOT_PIXELS, int(_HOT_SHARE * values.size))) if ignore_hot_pixels else 0
-        brightest = np.sort(np.partition(values, -1 - marked)[-1 - marked :])
-        peak = float(brightest[-1 - hot] or brightest[-1])
+        sample = np.sort(values[:: 1 if values.size < _LARGE else 31])
+        bulk = float(sample[-1 - int(_MARKER_SHARE * sample.size)])
+        brightest = np.sort(np.append(values[values > bulk], bulk))
+        hot = max(_HOT_PIXELS, int(_HOT_SHARE * values.size)) if ignore_hot_pixels else 0
+        peak = float(brightest[-1 - hot :][0] or brightest[-1])
         if values.dtype.kind == "f" and peak <= _OVERSHOOT:
             return Brightness()
         if peak == _SIXTEEN_BIT:  # in a 12-bit X-ray, a burnt-in marker at full white says nothing about the bit depth
             unmarked = float(values.max(where=values != _SIXTEEN_BIT, initial=0))
             peak = unmarked if 0 < unmarked <= _TWELVE_BIT else peak
-        return Brightness(peak, min(peak, float(brightest[0])))
+        return Brightness(peak, min(peak, bulk))
 
     def white(self, level: float | None, is_fixed: bool, brightness: Brightness) -> float:
         """The value that becomes 255, given the model's level. A level that the user has fixed is never doubted."""
