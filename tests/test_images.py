@@ -219,6 +219,12 @@ def test_a_refusal_names_its_cause(content, cause):
         decode(content)
 
 
+def test_a_tiff_of_webp_tiles_is_read():
+    colour = np.dstack([(255 * RAMP).round().astype(np.uint8)] * 3)
+    content = imagecodecs.tiff_encode(colour, photometric="rgb", compression="webp", level=100, tile=(16, 16))
+    assert is_ramp(content)
+
+
 def test_an_odd_exif_field_does_not_stop_a_photo_from_being_turned(tmp_path):
     orientation, text_for_a_number = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 4, b"abc")
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + text_for_a_number + bytes(4)

@@ -22,7 +22,8 @@ def decode_frame(frame: bytes, runner: Any) -> bytes:
 
     if _END_OF_IMAGE not in frame:  # the decoders would invent the rest, or search for it for minutes
         raise ValueError("the compressed image is truncated")
-    room = bytearray(2 * runner.rows * runner.columns * runner.samples_per_pixel)  # a frame that claims more fails
+    # A damaged frame that claims to be larger than this fails, and does not fill the memory.
+    room: Any = bytearray(2 * runner.rows * runner.columns * runner.samples_per_pixel)
     if runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
         values = imagecodecs.jpegls_decode(frame, out=room)
     else:

@@ -18,6 +18,7 @@ _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
 _HIGH_BIT_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_WEBP = 50001  # a compression of pyramid TIFFs that Pillow's wheels lack
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2  # a TIFF's photometric interpretations
 
 Picture = Image.Image | HighBitDepth
@@ -86,15 +87,18 @@ def _refuse_unusable_tiff(tags: ImageFileDirectory_v2, start: bytes) -> None:
         )
 
 
-def _tiff_channels(stream: IO[bytes], tags: ImageFileDirectory_v2, full_bit_depth: bool) -> HighBitDepth | None:
-    """The values of a TIFF that has several channels of more than 8 bits."""
+def _tiff_channels(stream: IO[bytes], tags: ImageFileDirectory_v2, full_bit_depth: bool) -> Picture | None:
+    """The values of a TIFF that has several channels of more than 8 bits, or that is compressed as WebP."""
     kind, bits = tags.get(Tag.PhotometricInterpretation), np.max(tags.get(Tag.BitsPerSample, 1))
-    if tags.get(Tag.SamplesPerPixel, 1) == 1 or bits < 16 or kind not in (_BLACK_IS_ZERO, _RGB):
+    is_webp = tags.get(Tag.Compression) == _WEBP
+    if not is_webp and (tags.get(Tag.SamplesPerPixel, 1) == 1 or bits < 16 or kind not in (_BLACK_IS_ZERO, _RGB)):
         return None
     import imagecodecs
 
     stream.seek(0)
     values = imagecodecs.tiff_decode(stream.read())
+    if is_webp:
+        return Image.fromarray(values)
     if tags.get(Tag.PlanarConfiguration) == 2:
         values = np.moveaxis(values, 0, -1)
         if not full_bit_depth and kind == _RGB and bits == 16:  # the pixels that Pillow gives
