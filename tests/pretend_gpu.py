@@ -6,6 +6,7 @@ It knows nothing of streams, autocast, compilation or NCCL, so passing here is n
 
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import pytorch_lightning  # noqa: F401 (imported before the patches)
@@ -87,7 +88,7 @@ class Operations(TorchDispatchMode):
             return placed(result)
 
 
-def graphed(module, buffers):
+def graphed(counts, module, buffers):
     """As after make_graphed_callables: inputs, output and gradients reuse their memory, and weights must not move."""
     forward, weights = module.forward, [weight for weight in module.parameters() if weight.requires_grad]
     addresses, output = [weight.data_ptr() for weight in weights], forward(*buffers).detach()
@@ -97,6 +98,7 @@ def graphed(module, buffers):
         @staticmethod
         def forward(context, *inputs):
             assert addresses == [weight.data_ptr() for weight in weights], "the weights moved after the capture"
+            counts["replays"] += 1
             with torch.enable_grad():
                 context.loss = forward(*(buffer.copy_(given) for buffer, given in zip(buffers, inputs, strict=False)))
             return output.copy_(context.loss.detach()).detach()
@@ -113,14 +115,13 @@ def graphed(module, buffers):
 
 
 @contextmanager
-def pretend_gpu(free_bytes=2**33):
-    """Yields the running counts of `transfers` and `waits`."""
+def pretend_gpu(free_bytes=2**33, capabilities=((7, 5),)):
+    """Yields the running counts of `transfers`, `waits` and graph `replays`. There is a card for each capability."""
     answers = {
         "is_available": True,
-        "device_count": 1,
+        "device_count": len(capabilities),
         "current_device": 0,
         "get_device_name": "Pretend GPU",
-        "get_device_capability": (7, 5),
         "is_bf16_supported": False,
         "is_current_stream_capturing": False,
         "mem_get_info": (free_bytes, 2**33),
@@ -130,7 +131,8 @@ def pretend_gpu(free_bytes=2**33):
     counts = Counter()
     with ExitStack() as stack:
         stubs = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
-        stack.enter_context(mock.patch.multiple(torch.cuda, make_graphed_callables=graphed, **stubs))
+        stubs["get_device_capability"] = lambda device=0: capabilities[getattr(device, "index", device) or 0]
+        stack.enter_context(mock.patch.multiple(torch.cuda, make_graphed_callables=partial(graphed, counts), **stubs))
         stack.enter_context(mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor))
         stack.enter_context(mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: None))
         stack.enter_context(mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", create=True))

@@ -77,6 +77,10 @@ def test_compilation_is_chosen_only_for_long_gpu_runs_and_falls_back_to_a_graph(
 
 
 @pytest.mark.slow
-def test_vggs_pooling_is_replaced_by_the_same_function():
+def test_vggs_pooling_is_replaced_by_the_same_function(monkeypatch):
     vgg, maps = OrdinalNetwork(Architecture("vgg11", "coral", 2, 32)).backbone.pre_logits, torch.rand(1, 512, 3, 3)
-    torch.testing.assert_close(vgg(maps), vgg.forward(maps))
+    expected, pooled = torch.nn.functional.adaptive_avg_pool2d(maps, 7), []
+    monkeypatch.delattr(torch.nn.functional, "adaptive_avg_pool2d")  # its gradient is not deterministic on a GPU
+    vgg.fc1.register_forward_pre_hook(lambda _, inputs: pooled.extend(inputs))
+    vgg(maps)
+    torch.testing.assert_close(pooled, [expected])

@@ -13,7 +13,8 @@ from coral_lightning.training.module import TrainingLoss
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("method", "dtype"), [("graph", None), ("graph", torch.bfloat16), ("compile", torch.bfloat16)])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("method", ["graph", "compile"])
 def test_fast_paths_compute_the_plain_function(method, dtype):
     network = OrdinalNetwork(Architecture("resnet18", "coral", 40, 64, stages=3)).to(
         "cuda", memory_format=torch.channels_last
@@ -50,6 +51,7 @@ def test_resident_and_streamed_batches_are_equal(monkeypatch):
         "backbone=timm backbone.name=edgenext_xx_small image_size=64",  # copies from the host, so it cannot be captured
         "backbone=timm backbone.name=test_vit image_size=64 head=regression trainer.precision=16-mixed",
         "backbone=convnext_atto image_size=64 optimizer.average=0.99",
+        "backbone=convnext_atto image_size=64 trainer.precision=16-mixed acceleration=graph",
         "time_budget=8 embed_images=true",
     ],
 )

@@ -99,8 +99,9 @@ def kill_and_resume(run, *keys):
     process.communicate(timeout=30)
     wait_for(lambda: all(map(is_gone, ranks)), 10)
     assert not (run / "metrics.json").exists()
-    result = run_process("train", f"resume={run}")
-    assert result.returncode == 0 and "without acceleration" not in result.stderr, result.stderr
+    result = run_process("train", f"resume={run}", env=os.environ | {"TORCH_LOGS": "graph_code"})
+    assert result.returncode == 0, result.stderr
+    assert ("TRACED GRAPH" in result.stderr) == ("acceleration=compile" in keys)
     return run
 
 

@@ -46,11 +46,13 @@ def test_resume_is_exact(train, cli, interrupted, writes, limit):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["graph", "compile"])
-def test_resume_is_exact_on_the_gpus_fast_paths(train, cli, interrupted, method):
+def test_resume_is_exact_on_the_gpus_fast_paths(train, interrupted, method):
     keys = [f"acceleration={method}", "trainer.max_epochs=3", "trainer.deterministic=true", "fill_last_batch=false"]
     whole, run = train(*keys, name="whole"), interrupted(2, *keys)
-    resumed = cli("train", f"resume={run}")
-    assert not resumed.error and "without acceleration" not in resumed.err
+    is_fast = []
+    watch = LambdaCallback(on_train_start=lambda _, module: is_fast.append(module.fast_loss is not None))
+    fit(f"resume={run}", callbacks=[watch])
+    assert is_fast == [True]
     assert same_weights(whole, run)
 
 

@@ -23,7 +23,7 @@ class TorchBackend:
     def __init__(self, models: Sequence[Model], device: str = "auto", precision: str = "fp32", flip: bool = False):
         require_choice("precision", precision, ["fp32", "bf16", "auto"])
         self.device = choose_device(device)
-        self._bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(self.device.type))
+        self._bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(self.device))
         self.models = [replace(model, network=self._placed(model)) for model in models]
         self.encoders = [Encoder(model, flip) for model in self.models]
         self.decoder = Decoder(self.models)

@@ -1,4 +1,4 @@
-"""CUDA graphs and compilation for the training step, kept only if they agree with the plain network."""
+"""Speeds up the training step with a CUDA graph or compilation, if the gradients agree with the plain network's."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ CAPTURES: dict[str, Callable[[nn.Module, tuple[Tensor, Tensor]], Any]] = {
 
 
 class Accelerate(Callback):
-    """Captures in `setup`, since that must happen before DDP wraps the module."""
+    """Captures the training step in `setup`, because that must happen before DDP wraps the module."""
 
     def __init__(self, requested: str, images: int, batch_size: int, dtype: torch.dtype | None) -> None:
         self.requested, self.images, self.batch_size, self.dtype = requested, images, batch_size, dtype
@@ -57,7 +57,7 @@ class Accelerate(Callback):
 
 
 def choose_methods(requested: str, device_type: str, images: int, accumulates: bool) -> list[str]:
-    """To be tried in order."""
+    """Return the methods to try, the fastest first."""
     require_choice("acceleration", requested, ["auto", "none", *CAPTURES])
     is_impossible = accumulates and device_type == "cuda"  # a replayed graph would overwrite the gradients so far
     if requested in CAPTURES:
@@ -70,20 +70,20 @@ def choose_methods(requested: str, device_type: str, images: int, accumulates: b
 
 
 class _Mixed(nn.Module):
-    """Autocast inside the forward pass only: a backward pass captured under it would round the head's gradients."""
+    """Applies autocast to the forward pass only. In a captured backward pass it would round the head's gradients."""
 
     def __init__(self, loss: TrainingLoss, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.loss, self.dtype = loss, dtype
 
     def forward(self, pixels: Tensor, ranks: Tensor) -> Tensor:
-        # No cache of cast weights, which would go stale.
+        # A cache of cast weights would keep their values from the time of the capture.
         with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False):
             return self.loss(pixels, ranks)
 
 
 def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, Tensor], dtype: torch.dtype | None) -> Loss:
-    """A loss that is fast for batches shaped like `sample`. Leaves the network as it was, and raises if it fails."""
+    """Return a loss function that is fast for batches shaped like `sample`, or raise. The network is left unchanged."""
     device = sample[0].device
 
     def gradients(module: nn.Module) -> dict[str, Tensor]:
@@ -121,7 +121,7 @@ def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, Tensor], d
 
 
 def _as_at_the_capture(device: torch.device) -> torch.autocast:
-    """A compiled function is compiled again, unchecked, if any part of this state differs."""
+    """Fix the autocast state. If any part of it changed, torch would compile again, and nothing would check that."""
     return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else torch.float16, False, False)
 
 
@@ -137,7 +137,7 @@ def _refusing_synchronisation(device: torch.device) -> Iterator[None]:
 
 
 def _require_agreement(expected: dict[str, Tensor], actual: dict[str, Tensor]) -> None:
-    """The head's gradient dwarfs the backbone's, so each is judged apart, and so is the size of each large tensor's."""
+    """Compare the gradients' directions and sizes. The head's are far larger, so the backbone is judged separately."""
     for part in ("backbone", "head"):
         names = [name for name in expected if name.startswith(f"loss.network.{part}.")]
         if not names:

@@ -238,7 +238,12 @@ class OrdinalModule(LightningModule):
         if not values.isfinite().all():
             raise UserError(
                 f"Training diverged in epoch {self.current_epoch + 1}: the loss or the weights are not finite. "
-                "Checkpoints of earlier epochs are kept. Start again with a lower optimizer.lr."
+                "Checkpoints of earlier epochs are kept. Start again with a lower optimizer.lr"
+                + (
+                    ", or with trainer.precision=32 if fp16 overflowed."
+                    if self.trainer.precision == "16-mixed"
+                    else "."
+                )
             )
 
 

@@ -1,4 +1,4 @@
-"""Building Lightning's Trainer for the hardware at hand."""
+"""Chooses the devices and the precision, and builds Lightning's Trainer for them."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from coral_lightning.errors import UserError, require_choice, require_extra
-from coral_lightning.model.devices import choose_device, has_fast_bf16
+from coral_lightning.model.devices import choose_device, has_fast_bf16, has_fast_fp16
 from coral_lightning.runs.directory import RunDirectory
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.callbacks import SafeCheckpointIO
@@ -38,6 +38,7 @@ _EXPECTED_WARNINGS = (
     "The AccumulateGrad node's stream",
     "Synchronization debug mode is a prototype",
     ".*LeafSpec",
+    "Detected call of `lr_scheduler.step",  # loss scaling skips the first steps while it looks for its scale
     "You're resuming from a checkpoint that ended before the epoch ended",
     "Be aware that when using `ckpt_path`",
     "Experiment logs directory .* exists",
@@ -72,7 +73,7 @@ class Hardware:
         return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(self.precision)
 
     def __str__(self) -> str:
-        name = torch.cuda.get_device_name() if self.accelerator == "cuda" else self.accelerator.upper()
+        name = torch.cuda.get_device_name(self.first_device) if self.accelerator == "cuda" else "CPU"
         return f"{self.world_size} x {name}, {self.precision}"
 
 
@@ -107,11 +108,23 @@ def choose_hardware(options: dict[str, Any]) -> Hardware:
             "Lower trainer.devices, or use trainer.accelerator=cpu with a count."
         )
     precision = str(options["precision"])
-    automatic = "bf16-mixed" if has_fast_bf16(accelerator) else "32-true"
+    automatic = _fastest_precision(accelerator, devices, nodes)
     precision = {"auto": automatic, "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}.get(precision, precision)
     # The "true" half precisions would round the head and its thresholds too.
     require_choice("trainer.precision", precision, ["auto", "32-true", "bf16-mixed", "16-mixed"])
     return Hardware(accelerator, devices, nodes, precision)
+
+
+def _fastest_precision(accelerator: str, devices: int | list[int], nodes: int) -> str:
+    """Choose a precision that is fast on every device in use.
+
+    Processes average their gradients, so either all of them scale the loss for fp16 or none does. The cards of other
+    machines cannot be seen from here, so fp16 is chosen only on a single machine.
+    """
+    used = [torch.device(accelerator, number) for number in (range(devices) if isinstance(devices, int) else devices)]
+    if all(map(has_fast_bf16, used)):
+        return "bf16-mixed"
+    return "16-mixed" if nodes == 1 and all(map(has_fast_fp16, used)) else "32-true"
 
 
 def create_trainer(
@@ -160,7 +173,7 @@ def create_trainer(
 
 
 def configured_callbacks(settings: dict[str, Any]) -> list[Callback]:
-    """From one callback's keys, or from several under names."""
+    """Create the callbacks. `settings` holds one callback's keys, or several callbacks under names."""
     entries = {"": settings} if "_target_" in settings else settings
     try:
         callbacks = [instantiate(entry, _convert_="all") for entry in entries.values() if entry is not None]
