@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ from helpers import ROOT, metrics_of, noise_image, synthetic_root
 from PIL import Image
 
 from coral_lightning import UserError, load
-from coral_lightning.shipping import onnx_export
+from coral_lightning.shipping import onnx_export, quantise
 
 
 def assert_export_matches(cli, run, folder):
@@ -35,7 +36,7 @@ def test_export(cli, trained, tmp_path):
     assert_export_matches(cli, trained, tmp_path)
     content = (tmp_path / "out/m.onnx").read_bytes()
     assert str(ROOT).encode() not in content and str(synthetic_root(trained)).encode() not in content
-    assert [item.name for item in onnxruntime.InferenceSession(content).get_inputs()] == ["pixels"]
+    assert [item.name for item in onnx.load_from_string(content).graph.input] == ["pixels"]
     assert_same_answers(trained, "out/m.onnx", tmp_path)
     assert not cli("evaluate", "model=out/m.onnx", "output=scores").error
     assert metrics_of(tmp_path / "scores")["test"]["ci"] == metrics_of(trained)["test"]["ci"]
@@ -61,6 +62,15 @@ def assert_same_answers(models, file, folder, **options):
         pd.testing.assert_frame_equal(ours, theirs, atol=1e-4)
 
 
+def test_a_file_of_format_version_2_gives_intervals_at_any_level(trained):
+    files, fixtures = sorted(synthetic_root(trained).glob("*/0000[0-4]?.png")), ROOT / "tests/fixtures"
+    run, file = load(fixtures / "run_v2"), load(fixtures / "model_v2.onnx")
+    wide, narrow = (file.predict(files, level) for level in (0.9, 0.5))
+    assert not wide.equals(narrow)
+    pd.testing.assert_frame_equal(wide, run.predict(files, 0.9), atol=1e-4)
+    pd.testing.assert_frame_equal(narrow, run.predict(files, 0.5), atol=1e-4)
+
+
 @pytest.mark.slow
 def test_an_ensemble_with_flip(cli, train, trained, tmp_path):
     other = train("dataset.count=500", "head=cross_entropy", "image_size=32")
@@ -76,6 +86,36 @@ def test_int8_is_smaller_calibrated_anew_and_as_good(cli, trained, tmp_path):
     assert not cli("evaluate", "model=m.onnx", "output=scores").error
     test = metrics_of(tmp_path / "scores")["test"]
     assert test["mae"] == pytest.approx(metrics_of(trained)["test"]["mae"], abs=0.06) and test["unfamiliar"] < 0.06
+
+
+@pytest.mark.slow
+def test_int8_of_the_default_backbone_quantises_only_its_pointwise_convolutions(cli, train):
+    keys = ["backbone=convnext_atto", "backbone.pretrained=false", "image_size=32", "trainer.max_steps=1"]
+    result = cli("export", f"model={train(*keys, 'dataset.count=100')}", "precision=int8", "output=m.onnx")
+    assert not result.error and "convnext_atto.d2_in1k, their licence applies: apache-2.0" in result.out
+    weights = onnx.load("m.onnx").graph.initializer
+    kernels = [weight.dims[2:] for weight in weights if weight.data_type == weight.INT8 and len(weight.dims) == 4]
+    assert kernels == [[1, 1]] * 24
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride", "after", "expected"),
+    [
+        ((8, 8, 3, 3), 2, "Relu", []),
+        ((8, 8, 1, 1), 2, "Relu", []),
+        ((8, 8, 1, 1), 1, "Abs", ["add"]),
+        ((8, 1, 7, 7), 1, "Relu", ["conv"]),
+        ((8, 3, 4, 4), 4, "Relu", ["conv"]),
+    ],
+)
+def test_which_nodes_stay_in_fp32(shape, stride, after, expected):
+    nodes = [
+        onnx.helper.make_node("Conv", ["x", "weight"], ["y"], "conv", strides=[stride, stride]),
+        onnx.helper.make_node("Add", ["x", "y"], ["sum"], "add"),
+        onnx.helper.make_node(after, ["sum"], ["z"]),
+    ]
+    weight = onnx.numpy_helper.from_array(np.zeros(shape, np.float32), "weight")
+    assert quantise._sensitive_nodes(onnx.helper.make_graph(nodes, "block", [], [], [weight])) == expected
 
 
 @pytest.mark.slow

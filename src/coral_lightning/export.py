@@ -48,6 +48,10 @@ def export(config: DictConfig) -> None:
     with guard.writing(output) as partial:
         partial.write_bytes(content)
     print(*predictor.problems(options.level), f"Wrote {output}, {len(content) / 1e6:.1f} MB. {verdict}", sep="\n")
+    # A checkpoint does not record where its first weights came from, so the sentence has to be conditional.
+    for name, model in {model.spec.architecture.backbone: model for model in backend.models}.items():
+        if licence := getattr(model.network.backbone, "pretrained_cfg", {}).get("license"):
+            print(f"If you trained from the published weights of {name}, their licence applies: {licence}.")
 
 
 def main() -> None:

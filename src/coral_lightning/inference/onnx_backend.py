@@ -1,4 +1,4 @@
-"""Running an exported file in ONNX Runtime, and the metadata that makes it a whole model. Imports no torch."""
+"""Runs an exported file in ONNX Runtime, and reads and writes the model's description in it. Imports no torch."""
 
 import base64
 import json
@@ -17,10 +17,9 @@ from coral_lightning.inference.backend import Description, inference_batch_size
 from coral_lightning.model.calibration.intervals import Calibration
 from coral_lightning.model.spec import FORMAT_VERSION, ModelSpec, refuse_newer_format
 from coral_lightning.ordinal.outputs import Outputs
-from coral_lightning.system.parallel import usable_cores
+from coral_lightning.system.parallel import usable_threads
 
 METADATA_KEY = "coral_lightning"
-THRESHOLDS = "thresholds"
 _PRIVATE_KEYS = ("root", "file", "splits")  # the file gets shipped; the paths on the machine that trained it do not
 
 
@@ -48,19 +47,30 @@ class OnnxBackend:
 
     def run(self, crops: Mapping[Preprocessing, np.ndarray], thresholds: np.ndarray) -> Outputs:
         feed = {name: crops[steps] for steps, name in input_names(self.description).items()}
-        return Outputs(*self._session.run(Outputs._fields, feed | {THRESHOLDS: thresholds}))
+        outputs = Outputs(*self._session.run(Outputs._fields, feed))
+        return outputs._replace(bounds=_bounds(outputs, thresholds))
+
+
+def _bounds(outputs: Outputs, thresholds: np.ndarray) -> np.ndarray:
+    """Compute `plausibility.interval` in NumPy, because the file's own bounds are for one level only."""
+    ranks, predicted = np.arange(len(thresholds), dtype=np.float32), outputs.rank[:, None].astype(np.float32)
+    deviations = ranks - (outputs.probabilities * ranks).sum(1, keepdims=True)
+    spread = np.sqrt((outputs.probabilities * deviations**2).sum(1, keepdims=True).clip(min=1e-6))
+    plausibility = 1 / (1 + (deviations * np.sign(ranks - predicted) / spread).clip(min=0))
+    kept = np.where((plausibility >= thresholds) | outputs.unfamiliar[:, None], ranks, predicted)
+    return np.stack([kept.min(1), kept.max(1)], axis=1).astype(np.int64)
 
 
 def open_session(model: Path | bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    options.intra_op_num_threads = usable_cores()
+    options.intra_op_num_threads = usable_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between batches the cores decode images
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def input_names(description: Description) -> dict[Preprocessing, str]:
-    return {steps: f"pixels_{place}" if place else "pixels" for place, steps in enumerate(description.preprocessings)}
+    return {steps: f"pixels_{index}" if index else "pixels" for index, steps in enumerate(description.preprocessings)}
 
 
 def description_to_json(description: Description, flip: bool) -> str:

@@ -1,6 +1,6 @@
-"""One ONNX file that goes from uint8 pixels to a decoded prediction.
+"""Builds one ONNX file that goes from uint8 pixels to a decoded prediction.
 
-The encoders and the decoder are exported apart and then joined, so that the encoders alone can be quantised.
+The encoders and the decoder are exported separately and then joined, so that the encoders alone can be quantised.
 """
 
 import json
@@ -17,13 +17,7 @@ from torch import Tensor, nn
 
 from coral_lightning.errors import UserError, first_line
 from coral_lightning.inference.backend import Description
-from coral_lightning.inference.onnx_backend import (
-    METADATA_KEY,
-    THRESHOLDS,
-    description_to_json,
-    input_names,
-    open_session,
-)
+from coral_lightning.inference.onnx_backend import METADATA_KEY, description_to_json, input_names, open_session
 from coral_lightning.inference.torch_backend import TorchBackend
 from coral_lightning.ordinal.outputs import Outputs
 
@@ -38,27 +32,29 @@ class _Encoders(nn.Module):
 
     def forward(self, pixels: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(self.encoders, self.inputs, strict=True)
-        return [part for encoder, place in pairs for part in encoder(pixels[place])]
+        return [part for encoder, index in pairs for part in encoder(pixels[index])]
 
 
 class _Answers(nn.Module):
-    """The file's outputs. Word labels come out as their steps on the scale."""
+    """Computes the file's outputs. A label that is a word comes out as its index on the scale."""
 
-    def __init__(self, backend: TorchBackend, has_interval: bool) -> None:
+    def __init__(self, backend: TorchBackend, thresholds: np.ndarray | None) -> None:
         super().__init__()
+        has_interval = thresholds is not None
+        self.thresholds = torch.zeros(len(backend.decoder.scale)) if thresholds is None else torch.tensor(thresholds)
         self.decoder, self.counts = backend.decoder, [len(names) for names in encoded_names(backend)]
         self.values = torch.tensor(self.decoder.scale.values, dtype=torch.float32)
         self.names = ["prediction", *Outputs._fields[:2], *["lower", "upper"] * has_interval, *Outputs._fields[2:]]
 
-    def forward(self, encoded: Sequence[Tensor], thresholds: Tensor) -> list[Tensor]:
+    def forward(self, encoded: Sequence[Tensor]) -> list[Tensor]:
         parts = iter(encoded)
-        outputs = self.decoder([list(islice(parts, count)) for count in self.counts], thresholds)
+        outputs = self.decoder([list(islice(parts, count)) for count in self.counts], self.thresholds)
         labels = {"prediction": outputs.rank, "lower": outputs.bounds[:, 0], "upper": outputs.bounds[:, 1]}
         return [self.values[labels[name]] if name in labels else getattr(outputs, name) for name in self.names]
 
 
 def encoded_names(backend: TorchBackend) -> list[list[str]]:
-    """For each member, the tensors that pass from its encoder to the decoder."""
+    """Name the tensors that pass from each model's encoder to the decoder."""
     return [
         [f"encoded_{member}_{part}" for part in range(1 + len(encoder.stages))]
         for member, encoder in enumerate(backend.encoders)
@@ -69,22 +65,21 @@ def export_encoders(backend: TorchBackend) -> onnx.ModelProto:
     module = _Encoders(backend).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     pixels = [torch.from_numpy(batch[:2]) for batch in probe_images(backend.description).values()]
     names = list(input_names(backend.description).values())
-    return _export(module, [pixels], names, list(chain(*encoded_names(backend))), "encoder/")
+    return _export(module, pixels, names, list(chain(*encoded_names(backend))), "encoder/")
 
 
 def join_decoder(
     encoders: onnx.ModelProto, backend: TorchBackend, thresholds: np.ndarray | None, level: float
 ) -> bytes:
-    """The whole file. `thresholds` is an input with a default, so a caller may ask for another level."""
+    """Return the whole file. The thresholds are constants, because onnxruntime-web has no inputs with defaults."""
     description, names = backend.description, list(chain(*encoded_names(backend)))
-    module = _Answers(backend, thresholds is not None)
-    default = np.zeros(len(backend.decoder.scale), np.float32) if thresholds is None else thresholds
+    module = _Answers(backend, thresholds)
     with torch.no_grad():
         encoded = _Encoders(backend)([torch.from_numpy(batch[:2]) for batch in probe_images(description).values()])
-    decoder = _export(module, [encoded, torch.from_numpy(default)], [*names, THRESHOLDS], module.names, "decoder/")
-    decoder.ir_version = encoders.ir_version
+    decoder = _export(module, encoded, names, module.names, "decoder/")
+    # Older runtimes refuse a newer format version, even if the file uses nothing new.
+    decoder.ir_version = encoders.ir_version = onnx.helper.find_min_ir_version_for(decoder.opset_import)
     whole = onnx.compose.merge_models(encoders, decoder, [(name, name) for name in names], outputs=module.names)
-    whole.graph.initializer.append(onnx.numpy_helper.from_array(default, THRESHOLDS))
     metadata = _plain_metadata(description, None if thresholds is None else level)
     onnx.helper.set_model_props(
         whole, metadata | {METADATA_KEY: description_to_json(description, backend.encoders[0].flip)}
@@ -93,7 +88,7 @@ def join_decoder(
 
 
 def difference_from_torch(content: bytes, backend: TorchBackend, thresholds: np.ndarray | None) -> float:
-    """The largest in any probability. Refuses a file that disagrees."""
+    """Return the largest difference in any probability, or refuse the file if it disagrees with PyTorch."""
     session, description, differences = open_session(content), backend.description, []
     for count in (5, 1):
         crops = {steps: batch[:count] for steps, batch in probe_images(description).items()}
@@ -114,7 +109,7 @@ def difference_from_torch(content: bytes, backend: TorchBackend, thresholds: np.
 
 
 def probe_images(description: Description) -> dict[Any, np.ndarray]:
-    """Coarse blotches, which move a network's output more than white noise does."""
+    """Make images of coarse blotches, which vary a network's output more than white noise does."""
     coarse = 255 * torch.rand(5, 3, 6, 6, generator=torch.Generator().manual_seed(0))
     resized = {
         steps: nn.functional.interpolate(coarse, steps.size, mode="bilinear") for steps in description.preprocessings
@@ -122,21 +117,19 @@ def probe_images(description: Description) -> dict[Any, np.ndarray]:
     return {steps: batch.permute(0, 2, 3, 1).byte().contiguous().numpy() for steps, batch in resized.items()}
 
 
-def _export(module: nn.Module, arguments: list[Any], inputs: list[str], outputs: list[str], prefix: str) -> Any:
-    """The first argument is a list of batches. Inner names get `prefix`, so that two graphs can be joined."""
+def _export(module: nn.Module, batches: list[Tensor], inputs: list[str], outputs: list[str], prefix: str) -> Any:
+    """Export a module that takes a list of batches. Inner names get `prefix`, so that two graphs can be joined."""
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    batch = torch.export.Dim("batch")
-    shapes = [[{0: batch}] * len(arguments[0]), *[None] * (len(arguments) - 1)]
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 module.eval(),
-                tuple(arguments),
+                (batches,),
                 dynamo=True,
                 input_names=inputs,
                 output_names=outputs,
-                dynamic_shapes=shapes,
+                dynamic_shapes=[[{0: torch.export.Dim("batch")}] * len(batches)],
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -154,7 +147,7 @@ def _export(module: nn.Module, arguments: list[Any], inputs: list[str], outputs:
 
 
 def _plain_metadata(description: Description, level: float | None) -> dict[str, str]:
-    """For programs that run the file without this package."""
+    """Describe the labels and the preprocessing for programs that run the file without this package."""
     spec = description.specs[0]
     entries = {"ranks": spec.scale.ranks, "level": level, "framing": spec.framing}
     for steps, name in input_names(description).items():

@@ -1,7 +1,8 @@
-"""INT8 encoders, and models calibrated anew for them."""
+"""Quantises the encoders to INT8, and calibrates the models again for the quantised features."""
 
 import logging
 import math
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from coral_lightning.model.decoder import Decoder
 from coral_lightning.model.model import Model
 from coral_lightning.settings import DatasetSettings
 from coral_lightning.shipping.onnx_export import encoded_names
+from coral_lightning.system.parallel import usable_threads
 
 _RANGE_IMAGES, _RANGE_BATCH = 256, 8
 _TOLERATED_LOSS, _GREATEST_LOSS = 0.02, 0.25  # shares of the MAE
@@ -58,7 +60,7 @@ class _Feeds(quantization.CalibrationDataReader):
 
 
 def quantise(encoders: onnx.ModelProto, backend: TorchBackend, moved: DatasetSettings) -> Quantised:
-    """Refuses a result that is clearly worse on the validation images."""
+    """Quantise the encoders, or refuse if the result is clearly worse on the validation images."""
     names = input_names(backend.description)
     images = [_find_images(model, names, moved) for model in backend.models]
     sample = images[0].train["slot"].sample(frac=1, random_state=0).to_numpy()[:_RANGE_IMAGES]
@@ -117,7 +119,8 @@ def _find_images(model: Model, names: dict[Preprocessing, str], moved: DatasetSe
 
 
 def _quantise_graph(encoders: onnx.ModelProto, feeds: _Feeds) -> onnx.ModelProto:
-    logging.disable(logging.WARNING)  # the quantiser advises on the root logger
+    os.environ.setdefault("ORT_INTRA_OP_NUM_THREADS", str(usable_threads()))  # the quantiser takes no session options
+    logging.disable(logging.WARNING)  # the quantiser writes advice to the root logger
     try:
         with tempfile.TemporaryDirectory() as folder:
             plain, quantised = Path(folder, "plain.onnx"), Path(folder, "int8.onnx")
@@ -127,12 +130,31 @@ def _quantise_graph(encoders: onnx.ModelProto, feeds: _Feeds) -> onnx.ModelProto
                 quantised,
                 feeds,
                 op_types_to_quantize=["Conv", "MatMul", "Gemm", "Add", "Relu", "MaxPool"],
+                nodes_to_exclude=_sensitive_nodes(encoders.graph),
                 per_channel=True,
                 reduce_range=True,  # full-range weights saturate on CPUs without VNNI
                 activation_type=quantization.QuantType.QUInt8,
                 weight_type=quantization.QuantType.QInt8,
-                extra_options={"CalibMovingAverage": True},
             )
             return onnx.load(quantised)
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _sensitive_nodes(graph: onnx.GraphProto) -> list[str]:
+    """Name the nodes that stay in fp32. In a ConvNeXt they do little of the work but cause most of INT8's error.
+
+    They are depthwise convolutions, convolutions that cut the image into patches, and additions with no ReLU after
+    them. A ResNet has none of these, so all of it is quantised.
+    """
+    shapes = {weight.name: weight.dims for weight in graph.initializer}
+    relu_inputs = {node.input[0] for node in graph.node if node.op_type == "Relu"}
+
+    def is_sensitive(node: onnx.NodeProto) -> bool:
+        if node.op_type == "Conv" and node.input[1] in shapes:
+            _, channels_per_group, *kernel = shapes[node.input[1]]
+            strides = next((list(item.ints) for item in node.attribute if item.name == "strides"), None)
+            return channels_per_group == 1 or (kernel == strides and max(kernel) > 1)
+        return node.op_type == "Add" and node.output[0] not in relu_inputs
+
+    return [node.name for node in graph.node if is_sensitive(node)]

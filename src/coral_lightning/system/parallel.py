@@ -1,5 +1,6 @@
-"""An ordered, lazy map over all cores."""
+"""Counts the cores that this process may use, and maps a function over them in order."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -8,15 +9,33 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain, islice
+from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroups version 2, and version 1
+
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores within the CPU affinity and a container's quota. Importing joblib for this slows the start."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # without a quota, the file is missing or says "max" or -1
+            quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def usable_threads() -> int:
+    """Count the threads that a numerical library may start: one for each core, unless OMP_NUM_THREADS is lower."""
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(usable_cores(), int(limit)) if limit.isdecimal() and int(limit) else usable_cores()
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -26,7 +45,7 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, with a few items in flight per core, so memory does not grow with the input."""
+    """Work like `map`. Each core gets only a few items at a time, so memory does not grow with the input."""
     remaining = iter(items)
     first = list(islice(remaining, usable_cores()))
     if len(first) < 2:
@@ -46,14 +65,14 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> I
 
 
 def _pool(workers: int) -> Executor:
-    # Threads scale poorly on small images, but only forking starts a process without re-importing torch.
+    # Processes are faster than threads on small images, but only a forked one starts without importing torch again.
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return ThreadPoolExecutor(workers)
     return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=_follow_parent)
 
 
 def _follow_parent() -> None:
-    """Pool workers otherwise wait for ever once their parent is killed."""
+    """Make a pool's process exit when its parent is killed. It would otherwise wait for ever."""
 
     def exit_with_parent() -> None:
         parent = multiprocessing.parent_process()
