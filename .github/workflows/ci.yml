@@ -11,7 +11,7 @@ jobs:
     timeout-minutes: 90
     strategy:
       matrix:
-        python: ["3.11", "3.13"]
+        python: ["3.11", "3.14"] # the oldest and the newest; .ci/check-install also names the newest
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

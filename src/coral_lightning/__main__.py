@@ -4,6 +4,8 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
+from coral_lightning.errors import explain
+
 COMMANDS = {
     "train": "fit a model and score it on the test split",
     "predict": "label new images",
@@ -25,7 +27,10 @@ def main() -> None:
         ]
     )
     if command in COMMANDS:
-        import_module(f"coral_lightning.{command}").main()
+        try:
+            import_module(f"coral_lightning.{command}").main()
+        except ModuleNotFoundError as error:  # such as Hydra, without which a command cannot report its own errors
+            sys.exit(f"Error: {explain(error)}")
     elif command == "--version":
         print(version("coral-lightning"))
     elif command in ("-h", "--help"):

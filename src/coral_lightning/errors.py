@@ -58,8 +58,13 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200]
 
 
-def explain(error: UserError | OSError) -> str:
+def explain(error: UserError | OSError | ModuleNotFoundError) -> str:
     if isinstance(error, UserError):
         return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            f"This needs a library that is not installed ({error}). Install coral-lightning with its dependencies, "
+            'or only those that docs/shipping.md lists under "A server without torch".'
+        )
     place = f"{error.filename}: " if error.filename else ""
     return f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space."

@@ -41,6 +41,8 @@ def launch(
     started: float | None = None,
 ) -> RunDirectory:
     """Start or resume the run that `config` describes, and wait for it. `frame` is a DataFrame to train on."""
+    if sys.platform == "win32":
+        raise UserError("Training does not run on Windows itself. Run it in WSL, which `wsl --install` sets up.")
     started = started or time.time()
     if config.resume:
         run, may_continue = RunDirectory(Path(config.resume).expanduser().absolute()), True
@@ -117,7 +119,8 @@ def _supervise(run: RunDirectory, config: dict[str, Any], started: float) -> Non
     job = json.dumps({"directory": str(run.path), "config": config, "started": started, "modules": sys.path})
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "coral_lightning.training.worker"],
-        env={**_WORKER_DEFAULTS, **os.environ, JOB_VARIABLE: job},
+        # A notebook passes on its own matplotlib backend, which the worker may be unable to import.
+        env={**_WORKER_DEFAULTS, **os.environ, "MPLBACKEND": "agg", JOB_VARIABLE: job},
         stdin=subprocess.PIPE,
         process_group=0,
     ) as worker:

@@ -26,17 +26,20 @@ def main() -> None:
 
     sys.path += [folder for folder in job["modules"] if folder not in sys.path]  # where the plugins are
 
-    import torch
-    from pytorch_lightning.callbacks import LambdaCallback
+    try:
+        import torch
+        from pytorch_lightning.callbacks import LambdaCallback
 
-    from coral_lightning.configuration.stored import settings_from
-    from coral_lightning.training.job import run_job
+        from coral_lightning.configuration.stored import settings_from
+        from coral_lightning.training.job import run_job
+    except ModuleNotFoundError as error:
+        _stop(run, explain(error))
 
     # Lightning's handler exits with status 0, or hangs under DDP. Every write is atomic, so dying is safe.
     die_on_sigterm = LambdaCallback(on_train_start=lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         run_job(settings_from(job["config"]), run, job["started"], [die_on_sigterm])
-    except (UserError, OSError) as error:
+    except (UserError, OSError, ModuleNotFoundError) as error:
         _stop(run, explain(error))
     except RuntimeError as error:
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
