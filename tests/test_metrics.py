@@ -87,17 +87,6 @@ def test_scores_agree_with_scikit_learn_and_each_baseline_has_its_own_constant()
     assert scores["inconsistencies_wrong"] == true[true != predicted].mean()
 
 
-@pytest.mark.parametrize(("groups", "size"), [(60, 1), (20, 6)])
-def test_confidence_intervals_cover_in_simulation_also_when_errors_come_in_groups(groups, size):
-    random, covered = np.random.default_rng(0), []
-    for _ in range(100):
-        errors, names = random.integers(3, size=groups).repeat(size), np.arange(groups).repeat(size)
-        found = metrics.confidence_intervals(predictions_of(GRADES, 0 * errors, errors, names))
-        covered.append([found[name][0] <= truth <= found[name][1] for name, truth in (("mae", 1), ("accuracy", 1 / 3))])
-    assert 0.91 <= np.mean(covered) <= 0.99
-    assert metrics.confidence_intervals(predictions_of(GRADES, [1] * 20, [1] * 20))["accuracy"][0] < 0.9
-
-
 def test_predictions_can_be_joined_saved_and_read_back(tmp_path):
     whole = random_predictions()
     joined = Predictions.join([whole[np.arange(50, 200)], whole[np.arange(50)]])

@@ -3,7 +3,7 @@ import shutil
 import statistics
 
 import pytest
-from helpers import graded_folder, metrics_of, rows_of
+from helpers import ROOT, graded_folder, metrics_of, rows_of
 
 
 def test_the_run_page_is_self_contained_and_holds_no_user_images(trained):
@@ -23,6 +23,44 @@ def test_users_text_stays_text_and_images_come_on_request(train, cli, tmp_path):
     assert "<script>" not in page and "&lt;script&gt;" in page and "data:image/jpeg" in page
     assert not cli("report", f"runs={run}", "output=out").error
     assert not any(cell.startswith("=") for row in rows_of(run / "splits.csv") for cell in row.values())
+
+
+def test_three_test_patients_get_no_error_bars_and_no_verdict(cli, tmp_path):
+    files = sorted(graded_folder(tmp_path / "photos", [0, 1, 2], 30).glob("*/*"))
+    splits = ["test"] * 3 + ["val"] * 2 + ["train"] * 5
+    rows = [f"{file},{file.parent.name},p{index % 10},{splits[index % 10]}" for index, file in enumerate(files)]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,patient,split", *rows]))
+    keys = ["experiment=smoke", "dataset=table", "dataset.file=labels.csv", "dataset.group_column=patient"]
+    printed = cli("train", *keys, "trainer.max_steps=1,2", "hydra.sweep.dir=runs", "-m").out
+    test = metrics_of(tmp_path / "runs/0")["test"]
+    assert (test["n"], test["subjects"], set(test["ci"].values())) == (27, 3, {None})
+    comparison = cli("report", "runs=runs").out
+    for text in (printed, (tmp_path / "runs/0/report.html").read_text(), comparison):
+        assert "too few subjects (3, where 5 are needed)" in text
+    assert "No verdict is possible with too few subjects (3," in comparison and "dataset.fold=0,1,2,3,4" in printed
+
+
+@pytest.mark.slow
+def test_sixty_images_get_error_bars_and_keys_that_cross_validate(cli, tmp_path):
+    keys = ["train", "experiment=smoke", "dataset.count=60", "trainer.max_steps=1"]
+    advice = re.search(
+        r"add to this command: (.*)\n  then run: coral-lightning (.*)", cli(*keys, "hydra.run.dir=run").out
+    )
+    low, high = metrics_of(tmp_path / "run")["test"]["ci"]["mae"]
+    assert low < metrics_of(tmp_path / "run")["test"]["mae"] < high
+    for arguments in ([*keys, *advice[1].split()], advice[2].split(), ["evaluate", "model=run", "output=scores"]):
+        outcome = cli(*arguments)
+        assert not outcome.error and "Cross-validate" not in outcome.out
+    assert rows_of(tmp_path / "outputs/folds/report/summary.csv")[0]["n"] == "60"
+
+
+def test_stored_folds_without_probabilities_are_still_reported(cli, tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/run_v1", tmp_path / "run")
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("fold: null", "fold: 0"))
+    rows = [f"{row['path']},{row['label']},5" for row in rows_of(run / "splits.csv") if row["split"] == "test"]
+    (run / "predictions.csv").write_text("\n".join(["path,label,prediction", *rows]))
+    assert "stored no probabilities" in cli("report", "runs=run", "output=out").out
+    assert len(rows_of(tmp_path / "out/out_of_fold.csv")) == len(rows) and not rows_of(tmp_path / "out/suspects.csv")
 
 
 def test_only_seeds_are_averaged(cli, tmp_path):

@@ -109,7 +109,7 @@ def test_awkward_batches(train, tmp_path, batch):
         "dataset=folder", f"dataset.root={root}", f"batch_size={batch}", "fill_last_batch=false", "image_size=16"
     )
     assert metrics_of(run)["data"]["images"]["train"] == 17
-    assert "need 9 validation images" in metrics_of(run)["test"]["warnings"][-1]
+    assert "need 9 validation images" in " ".join(metrics_of(run)["test"]["warnings"])
 
 
 def completed(images, *overrides):
@@ -262,7 +262,7 @@ def test_a_useless_model_is_called_out(cli, tmp_path):
         noise_image(tmp_path / f"noise/{int(number % 6 == 0)}/{number}.png", number)
     outcome = cli("train", "experiment=smoke", "dataset=folder", "dataset.root=noise", "optimizer.lr=1e-9")
     assert "WARNING: The model is no better than the baseline" in outcome.out and "only one rank" in outcome.out
-    assert "Likely cause: 6 steps were too few at the rate 1e-09" in outcome.out
+    assert "Likely cause: 6 steps were too few at the learning rate 1e-09" in outcome.out
 
 
 def test_weights_and_costs_take_effect(train, tmp_path):

@@ -15,7 +15,8 @@ from coral_lightning.reporting.published import published_result
 from coral_lightning.reporting.studies import Study, find_studies, short_names
 from coral_lightning.reporting.summary import data_remarks, number, span
 from coral_lightning.runs.directory import REPORT
-from coral_lightning.scoring.metrics import cumulative_score
+from coral_lightning.scoring.confidence import Subjects, too_few_subjects
+from coral_lightning.scoring.metrics import cumulative_score, mean_absolute_error
 from coral_lightning.system.files import write_frame_as_csv, write_text
 from coral_lightning.system.outputs import OutputGuard
 
@@ -27,13 +28,15 @@ _STORED = {
     **{name: (name,) for name in ("inconsistencies", "inconsistencies_right", "inconsistencies_wrong")},
 }
 _RESULTS_NOTE = (
-    "Rows are in the order of their validation MAE; choose by that, not by the test columns. MAE takes the median of "
-    "every head's distribution, and the next columns each head's own rule. Folds are pooled; seeds give a mean and a "
-    "sample standard deviation. Published figures appear only for the paper's own split, and are for its recipe."
+    "The rows are sorted by validation MAE. Choose a setting by that column, not by the test columns. For MAE, every "
+    "head predicts the median of its distribution; in the columns after it, each head uses its own rule. Folds are "
+    "pooled, and several seeds give a mean and a sample standard deviation. Published figures appear only for the "
+    "paper's own split, and come from the paper's recipe."
 )
 _DIFFERENCES_NOTE = (
-    "The second's MAE less the first's, on the same images and under the same decoding. The interval resamples whole "
-    "groups of images. It does not include the luck of training, which more seeds average out."
+    "The difference is the second setting's MAE minus the first's, on the same images and with the same decoding. Its "
+    "interval counts the images of one subject together. It does not include the variation between training runs, "
+    "which more seeds average out."
 )
 
 
@@ -118,16 +121,24 @@ def _summary(study: Study) -> dict[str, Any]:
     summary["published_mae"], summary["published_rmse"] = published_result(
         dataset, head, study.members[0].run.read_splits()
     )
-    count, interval = study.members[0].metrics["test"]["n"], None
+    count, subjects, interval = study.members[0].metrics["test"]["n"], None, None
     if study.medians:
         errors = evidence.image_errors(study.medians)
-        count, interval = (
-            len(errors),
-            evidence.mean_with_interval(errors["error"].to_numpy(), errors["group"].to_numpy(object)),
-        )
+        count, subjects = len(errors), Subjects(errors["group"].to_numpy(object))
+        interval = subjects.interval(mean_absolute_error(errors["error"].to_numpy(), study.scale))
     summary["median_mae_low"], summary["median_mae_high"] = interval or (None, None)
     folds = sorted({member.fold for member in study.members if member.fold is not None})
-    return summary | {"val_mae": study.validation_mae, "n": count, "folds": " ".join(map(str, folds))}
+    summary |= {"val_mae": study.validation_mae, "n": count, "folds": " ".join(map(str, folds))}
+    return summary | {
+        "subjects": subjects and subjects.count,
+        "effective_subjects": subjects and subjects.effective_count,
+    }
+
+
+def _confidence(summary: dict[str, Any]) -> str:
+    if summary["median_mae_low"] is not None:
+        return span([summary["median_mae_low"], summary["median_mae_high"]])
+    return too_few_subjects(summary["subjects"], summary["effective_subjects"]) if summary["subjects"] else ""
 
 
 def _spread(summary: dict[str, Any], name: str) -> str:
@@ -145,7 +156,7 @@ def _results_table(summaries: list[dict[str, Any]]) -> Table:
             f"{row['n']:,}",
             number(row["val_mae"]),
             _spread(row, "median_mae"),
-            span(None if row["median_mae_low"] is None else [row["median_mae_low"], row["median_mae_high"]]),
+            _confidence(row),
             _spread(row, "mae"),
             _spread(row, "rmse"),
             number(row["baseline_mae"]),
@@ -196,12 +207,7 @@ def _remarks_table(studies: list[Study]) -> Table:
             for seed in study.seeds
             if (missing := study.missing_folds(seed))
         ]
-        for predictions in study.predictions.values():
-            if len(set(predictions.paths)) < len(predictions):
-                remarks.append("Its folds overlap, since different releases drew them. Run them again.")
-            if predictions.probabilities is None:
-                remarks.append("Its runs stored no probabilities, so it is decoded by its own rule throughout.")
-        for member in study.members:  # each fold has its own counts of images
+        for member in study.members:  # The first remark counts the images, which differs from fold to fold.
             remarks += data_remarks(member.metrics["data"])[study.has_folds :] + member.metrics["test"]["warnings"]
         for remark in remarks:
             names_by_remark.setdefault(remark.partition(":\n")[0], {})[study.name] = None

@@ -11,8 +11,9 @@ import pandas as pd
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.reporting.studies import Study, short_names
+from coral_lightning.scoring.confidence import Subjects, too_few_subjects
 from coral_lightning.scoring.decisions import label_surprise
-from coral_lightning.scoring.metrics import bootstrap
+from coral_lightning.scoring.metrics import usual_step
 
 _MOST_FOR_ALL_PAIRS = 6
 
@@ -20,26 +21,21 @@ _MOST_FOR_ALL_PAIRS = 6
 class Difference(NamedTuple):
     first: str
     second: str
-    mae: float  # the second's less the first's
+    mae: float  # The second study's MAE minus the first's.
     interval: list[float] | None
-    own_rules: float  # the same difference, with each head decoding by its own rule
+    own_rules: float  # The same difference when each head predicts by its own rule.
     verdict: str
 
 
-def mean_with_interval(values: np.ndarray, groups: np.ndarray, level: float = 0.95) -> list[float] | None:
-    terms = np.column_stack([values, np.ones(len(values))])
-    return bootstrap(terms, groups, lambda sums: {"mean": sums[:, 0] / sums[:, 1]}, level)["mean"]
-
-
 def image_errors(by_seed: dict[int, Predictions]) -> pd.DataFrame:
-    """By path: each image's label, group, and absolute error as a mean over the seeds that tested it."""
+    """Return each image's label, group and absolute error, indexed by path. The error is averaged over the seeds."""
     joined = Predictions.join(list(by_seed.values()))
     table = pd.DataFrame({"error": np.abs(joined.errors), "value": joined.values, "group": joined.groups})
     return table.groupby(joined.paths).agg({"error": "mean", "value": "first", "group": "first"})
 
 
 def paired_differences(studies: list[Study]) -> list[Difference]:
-    """Between studies that were tested on the same images: all pairs of a few, or else each against the first."""
+    """Compare studies that were tested on the same images: all pairs of a few, or else each with the first."""
     differences = []
     for alike in _on_the_same_images(studies):
         names = short_names(alike)
@@ -48,18 +44,18 @@ def paired_differences(studies: list[Study]) -> list[Difference]:
             pair for pair in combinations(range(len(alike)), 2) if len(alike) <= _MOST_FOR_ALL_PAIRS or not pair[0]
         ]
         for first, second in pairs:
-            gaps, groups = (
-                (fair[second]["error"] - fair[first]["error"]).to_numpy(),
-                fair[first]["group"].to_numpy(object),
-            )
-            interval, strict = (mean_with_interval(gaps, groups, 1 - 0.05 / count) for count in (1, len(pairs)))
+            gaps = (fair[second]["error"] - fair[first]["error"]).to_numpy()
+            subjects, step = Subjects(fair[first]["group"].to_numpy(object)), usual_step(alike[first].scale)
+            interval, strict = (subjects.difference_interval(gaps, step, 1 - 0.05 / count) for count in (1, len(pairs)))
             better = names[first if gaps.mean() > 0 else second]
-            if not _excludes_zero(interval):
+            if interval is None or strict is None:
+                verdict = f"No verdict is possible with {too_few_subjects(subjects.count, subjects.effective_count)}."
+            elif interval[0] <= 0 <= interval[1]:
                 verdict = "No difference is shown: the gap is within noise."
-            elif _excludes_zero(strict):
-                verdict = f"{better} is better, beyond the noise of the test images."
-            else:
+            elif strict[0] <= 0 <= strict[1]:
                 verdict = f"{better} may be better, but among {len(pairs)} comparisons this could be chance."
+            else:
+                verdict = f"{better} is better, beyond the noise of the test images."
             own_gap = own[second]["error"].mean() - own[first]["error"].mean()
             differences.append(Difference(names[first], names[second], gaps.mean(), interval, own_gap, verdict))
     return differences
@@ -77,29 +73,22 @@ def out_of_fold(studies: list[Study]) -> pd.DataFrame:
 
 
 def suspects(studies: list[Study]) -> pd.DataFrame:
-    """Every image, the least believable label first. All the studies of one dataset vote together."""
+    """List every image, with the least believable label first. The studies of one dataset are averaged."""
+    datasets: dict[tuple, list[Predictions]] = {}
+    for study in studies:
+        for part in study.predictions.values():
+            if part.probabilities is not None:
+                datasets.setdefault((study.settings["images"], part.scale), []).append(part)
     frames = []
-    for images in dict.fromkeys(
-        (study.settings["images"], study.predictions[study.seeds[0]].scale) for study in studies
-    ):
-        parts = [
-            part
-            for study in studies
-            for part in study.predictions.values()
-            if (study.settings["images"], part.scale) == images
-        ]
-        voted = _mean_distribution([part for part in parts if part.probabilities is not None])
-        if voted:
-            frame = voted.to_frame()[["path", "label", "prediction"]].assign(surprise=label_surprise(voted).round(4))
-            assert voted.probabilities is not None
-            frame["p_label"] = voted.probabilities[range(len(voted)), voted.true].round(4)
-            frames.append(frame.sort_values("surprise", ascending=False, kind="stable"))
+    for mean in map(_mean_distribution, datasets.values()):
+        assert mean.probabilities is not None
+        frame = mean.to_frame()[["path", "label", "prediction"]].assign(surprise=label_surprise(mean).round(4))
+        frame["p_label"] = mean.probabilities[range(len(mean)), mean.true].round(4)
+        frames.append(frame.sort_values("surprise", ascending=False, kind="stable"))
     return pd.concat(frames) if frames else pd.DataFrame(columns=["path", "label", "prediction", "surprise"])
 
 
-def _mean_distribution(parts: Sequence[Predictions]) -> Predictions | None:
-    if not parts:
-        return None
+def _mean_distribution(parts: Sequence[Predictions]) -> Predictions:
     joined = Predictions.join(parts)
     assert joined.probabilities is not None
     # An image whose label differs between studies is judged under each label.
@@ -115,7 +104,3 @@ def _on_the_same_images(studies: list[Study]) -> Iterator[list[Study]]:
         table = image_errors(study.predictions)
         alike.setdefault((study.settings["dataset.name"], tuple(table.index), tuple(table["value"])), []).append(study)
     return (members for members in alike.values() if len(members) > 1)
-
-
-def _excludes_zero(interval: list[float] | None) -> bool:
-    return interval is not None and (interval[0] > 0 or interval[1] < 0)

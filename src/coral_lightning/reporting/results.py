@@ -38,7 +38,6 @@ def publish(
         training=metrics.get("training"),
         headline=headline(test),
         baseline=baseline_remark(test),
-        is_grouped=bool(predictions.groups.any()),
         warnings=warnings_of(test),
         remarks=data_remarks(metrics["data"]),
         leak_free=bool(leaks) and not any(any(leak.values()) for leak in leaks.values()),

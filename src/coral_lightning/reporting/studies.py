@@ -1,4 +1,4 @@
-"""Sorting runs into studies: runs that differ in the seed and the fold alone."""
+"""Sorts runs into studies. A study is a set of runs that differ only in their seed and their fold."""
 
 import json
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from coral_lightning.configuration.stored import settings_from
 from coral_lightning.errors import UserError
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.predictions import Predictions
+from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.directory import PREDICTIONS, TABLE, RunDirectory, find_runs
 from coral_lightning.scoring.metrics import headline_metrics
 
@@ -43,13 +44,17 @@ class Study:
     def has_folds(self) -> bool:
         return self.members[0].fold is not None
 
+    @property
+    def scale(self) -> Scale:
+        return Scale(tuple(self.members[0].metrics["test"]["ranks"]))
+
     def missing_folds(self, seed: int) -> list[int]:
         present = {member.fold for member in self.members if member.seed == seed}
         return [fold for fold in range(self.settings["dataset.folds"]) if fold not in present and self.has_folds]
 
     @cached_property
     def predictions(self) -> dict[int, Predictions]:
-        """For each seed, with its folds pooled, under the head's own rule. Empty if their files are gone."""
+        """Each seed's predictions, with its folds pooled. There are none if a run's predictions.csv was deleted."""
         if not all((member.run.path / PREDICTIONS).exists() for member in self.members):
             return {}
 
@@ -63,17 +68,17 @@ class Study:
 
     @cached_property
     def medians(self) -> dict[int, Predictions]:
-        """The same, with each distribution's median as the prediction, so that heads compare fairly."""
+        """The predictions when every head takes the median of its distribution, so that heads compare fairly."""
         return {seed: part.decoded_by(named_cost("absolute", part.scale)) for seed, part in self.predictions.items()}
 
     def scores(self, name: str) -> list[float | None]:
-        """A headline metric of each seed's test images."""
+        """Return a headline metric of each seed's test images."""
         if self.predictions:
             return [headline_metrics(part)[name] for part in self.predictions.values()]
         return [self.mean_over_folds(seed, "test", name) for seed in self.seeds]
 
     def mean_over_folds(self, seed: int, split: str, *keys: str) -> float | None:
-        """A metric that the runs stored, weighted by their images."""
+        """Average a metric that the runs stored, weighting each run by its number of images."""
         parts = [member.metrics[split] for member in self.members if member.seed == seed and member.metrics[split]["n"]]
         values: list[Any] = parts
         for key in keys:
@@ -148,7 +153,7 @@ def _flat(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 def _name(studies: list[Study]) -> None:
-    """Dataset, backbone and head, then as few other keys as it takes to tell all the studies apart."""
+    """Name each study by its dataset, backbone and head, and by as few other keys as tell the studies apart."""
 
     def distinct(keys: list[str]) -> int:
         return len({repr([study.settings.get(key) for key in keys]) for study in studies})
@@ -163,7 +168,7 @@ def _name(studies: list[Study]) -> None:
 
 
 def short_names(studies: list[Study]) -> list[str]:
-    """Without the parts that they all share."""
+    """Return the studies' names without the parts that they all share."""
     parts = [study.name.split(", ") for study in studies]
     shared = set.intersection(*map(set, parts)) if len(parts) > 1 else set()
     return [", ".join(part for part in own if part not in shared) for own in parts]

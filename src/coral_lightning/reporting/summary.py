@@ -3,6 +3,7 @@
 from typing import Any
 
 from coral_lightning.errors import listing
+from coral_lightning.scoring.confidence import too_few_subjects
 from coral_lightning.scoring.scores import NO_BETTER
 
 _LEAKS = {
@@ -11,6 +12,7 @@ _LEAKS = {
     "same_group": "share a person or group with",
 }
 _MANY_UNFAMILIAR = 0.1
+_ENOUGH_IMAGES, _ENOUGH_SUBJECTS = 100, 30
 
 
 def number(value: float | None, style: str = ".3f") -> str:
@@ -22,11 +24,13 @@ def span(interval: list[float] | None, style: str = ".3f") -> str:
 
 
 def headline(test: dict[str, Any]) -> list[tuple[str, str, str, str]]:
-    """Rows of name, model, 95% confidence interval and baseline."""
+    """Return a row for each metric: its name, the model's score, the confidence interval and the baseline's score."""
 
     def row(name: str, key: str, style: str = ".3f") -> tuple[str, str, str, str]:
         baseline = number(test[f"baseline_{key}"], style) if f"baseline_{key}" in test else ""
-        return name, number(test[key], style), span(test["ci"].get(key), style), baseline
+        is_withheld = key in test["ci"] and test["ci"]["mae"] is None
+        interval = "too few subjects" if is_withheld else span(test["ci"].get(key), style)
+        return name, number(test[key], style), interval, baseline
 
     rows = [
         row("MAE", "mae"),
@@ -81,6 +85,9 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
         "outside_range": "have labels outside the model's range, and count at their true error",
     }
     found = [f"{test[key]:,} of {test['n']:,} images {wording}." for key, wording in counted.items() if test.get(key)]
+    if test["ci"]["mae"] is None:
+        reason = too_few_subjects(test["subjects"], test["effective_subjects"])
+        found.append(f"No confidence interval is given, because the test set has {reason}.")
     if (share := test["unfamiliar"] or 0) > _MANY_UNFAMILIAR:
         found.append(
             f"{share:.0%} of the images are unlike the training images, so their intervals span the whole scale."
@@ -89,25 +96,40 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
 
 
 def likely_cause(test: dict[str, Any], training: dict[str, Any], is_pretrained: bool) -> list[str]:
-    """Why a model has not beaten the baseline, judged from its loss."""
+    """Guess from the training loss why a model has not clearly beaten the baseline."""
     if not any(NO_BETTER in warning for warning in test["warnings"]):
         return []
     losses, lr = [record["train_loss"] for record in training["history"]], training["lr"]
     fall = 1 - losses[-1] / losses[0] if losses[0] else 0
-    if fall < -0.05:
-        cause = f"the loss rose, so the rate is too high. Try optimizer.lr={lr / 5:.1g}"
-    elif test["mae"] < 0.75 * test["baseline_mae"]:
-        cause = f"{test['n']} test images are too few to tell. Add images, or cross-validate with dataset.fold"
+    if test["mae"] < 0.75 * test["baseline_mae"]:
+        cause = "the test set is too small to prove the gain. Add images of more subjects"
+    elif fall < -0.05:
+        cause = f"the loss rose, so the learning rate is too high. Try optimizer.lr={lr / 5:.1g}"
     elif fall > 0.5:
-        cause = "it fits the training images but no others. Check the labels, add images, or raise image_size"
+        cause = "the model fits the training images but no others. Check the labels, add images, or raise image_size"
     elif training["steps"] < (50 if is_pretrained else 300):
-        cause = f"{training['steps']} steps were too few at the rate {lr:.1g}. Raise trainer.max_epochs or optimizer.lr"
+        cause = (
+            f"{training['steps']} steps were too few at the learning rate {lr:.1g}. "
+            "Raise trainer.max_epochs or optimizer.lr"
+        )
     else:
         cause = (
-            f"the loss hardly fell, so the rate is too low or the images do not show the label. "
+            f"the loss hardly fell, so the learning rate is too low or the images do not show the label. "
             f"Try optimizer.lr={lr * 10:.1g}, then a larger image_size, and check the labels"
         )
     return [f"Likely cause: {cause}."]
+
+
+def small_test_advice(test: dict[str, Any], is_fold: bool, has_own_split: bool = False) -> list[str]:
+    """Tell a training run with a small test set how to cross-validate, unless it is doing so already."""
+    if is_fold or (test["n"] >= _ENOUGH_IMAGES and test["effective_subjects"] >= _ENOUGH_SUBJECTS):
+        return []
+    subjects = f", subjects: {test['subjects']:,}" if test["subjects"] < test["n"] else ""
+    return [
+        f"The test set is small (images: {test['n']:,}{subjects}). Cross-validate to test on every image:\n"
+        f"  add to this command: -m {'dataset.resplit=true ' * has_own_split}dataset.fold=0,1,2,3,4 "
+        "hydra.sweep.dir=outputs/folds\n  then run: coral-lightning report runs=outputs/folds"
+    ]
 
 
 def terminal_summary(metrics: dict[str, Any]) -> str:

@@ -129,9 +129,14 @@ class RunDirectory:
 
     def read_metrics(self) -> dict[str, Any]:
         try:
-            return json.loads((self.path / METRICS).read_text(encoding="utf-8"))
+            metrics = json.loads((self.path / METRICS).read_text(encoding="utf-8"))
         except ValueError as error:
             raise UserError(f"{self.path / METRICS} is damaged. Delete it and resume the run.") from error
+        if "thresholds" not in metrics["test"]:
+            metrics["test"]["warnings"].append(
+                "This run stored no probabilities, so comparisons use its head's own rule."
+            )
+        return metrics
 
     def write_error(self, message: str) -> None:
         """The first message stands, since later ones from other processes are its consequences."""

@@ -13,7 +13,7 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 
 def threshold_metrics(predictions: Predictions) -> list[dict[str, Any]]:
-    """For each "above RANK". Sensitivity and specificity are those of the predicted rank."""
+    """Score the answer to "is it above this rank?" for each rank. Sensitivity and specificity use the prediction."""
     assert predictions.probabilities is not None
     true, rows = predictions.true, []
     for index, chances in enumerate(exceedance(predictions.probabilities).T):
@@ -33,14 +33,14 @@ def threshold_metrics(predictions: Predictions) -> list[dict[str, Any]]:
 
 
 def roc_curve(chances: np.ndarray, is_above: np.ndarray) -> Curve:
-    """The shares of false and of true alarms, at up to 200 cuts."""
+    """Return the false and the true positive rates at up to 200 probability cut-offs."""
     cuts = np.unique(np.quantile(chances, np.linspace(0, 1, 200), method="lower"))
     false, true = (np.r_[1, (chances[rows, None] > cuts).mean(0)] for rows in (~is_above, is_above))
     return false, true
 
 
 def reliability_curve(chances: np.ndarray, is_above: np.ndarray) -> Curve:
-    """The mean probability given, and the share that were above, in each fifth of the range that has five images."""
+    """Return the mean probability and the observed frequency in five bins, except those with under five images."""
     bins = np.minimum(5 * chances, 4).astype(int)
     counts = np.bincount(bins)
     given, found = (np.bincount(bins, values)[counts >= 5] / counts[counts >= 5] for values in (chances, is_above))
@@ -48,7 +48,10 @@ def reliability_curve(chances: np.ndarray, is_above: np.ndarray) -> Curve:
 
 
 def remaining_error(predictions: Predictions) -> Curve:
-    """The MAE of the rest, against the share handed to a person: unfamiliar images first, then by expected error."""
+    """Return shares of the images that a person could take over, and the MAE of the images that remain.
+
+    The person takes the unfamiliar images first, and then those with the largest expected error.
+    """
     assert predictions.expected_error is not None
     flags = () if predictions.unfamiliar is None else (predictions.unfamiliar,)
     errors = np.abs(predictions.errors)[np.lexsort((predictions.expected_error, *flags))]
@@ -58,7 +61,7 @@ def remaining_error(predictions: Predictions) -> Curve:
 
 
 def label_surprise(predictions: Predictions) -> np.ndarray:
-    """The ranked probability score of each label, in the scale's units: large if the model is sure of a far rank."""
+    """Return each label's ranked probability score. It is large if the model is sure of a rank far from the label."""
     assert predictions.probabilities is not None
     is_above = predictions.true[:, None] > np.arange(len(predictions.scale) - 1)
     return (exceedance(predictions.probabilities) - is_above) ** 2 @ np.diff(predictions.scale.values)

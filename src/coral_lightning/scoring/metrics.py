@@ -1,122 +1,91 @@
-"""Scores of predictions, in the scale's units.
+"""The metrics of predictions, in the scale's units.
 
-Each headline metric is a function of sums over images, so one formula serves the estimate and its bootstrap.
+Each headline metric comes from a weighted mean over the images, so one method gives all their confidence intervals.
 """
 
 import math
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, stats
 
 from coral_lightning.ordinal.predictions import Predictions
+from coral_lightning.ordinal.scale import Scale
+from coral_lightning.scoring.confidence import Mean, Subjects
 
 _MOST_TOLERANCES = 21
-_RESAMPLES = 2000
-_SHARES = ("accuracy", "coverage")
+_FROM_MEAN = {"rmse": math.sqrt, "kappa": lambda disagreement: 1 - disagreement}
 
 
 def headline_metrics(predictions: Predictions) -> dict[str, Any]:
-    """None marks one that is undefined, such as kappa on a single rank."""
-    names, terms = _terms(predictions)
-    scores = _from_sums(names, np.asarray(terms.sum(0)).reshape(1, -1))
-    found = {name: float(value[0]) if np.isfinite(value[0]) else None for name, value in scores.items()}
-    return {"n": len(predictions), "coverage": None, "mean_width": None} | found
+    """A metric is None where it is undefined, as kappa is on a single rank."""
+    found = {name: _FROM_MEAN.get(name, float)(mean.estimate) for name, mean in _means(predictions).items()}
+    return {"n": len(predictions), "coverage": None, "mean_width": None, "kappa": None} | found
 
 
 def confidence_intervals(predictions: Predictions) -> dict[str, list[float] | None]:
-    """95% for each headline metric, resampling whole groups."""
-    names, terms = _terms(predictions)
-    scores = headline_metrics(predictions)
-    found = bootstrap(terms, predictions.groups, lambda sums: _from_sums(names, sums))
-    for name in set(_SHARES) & set(found):  # a bootstrap of twenty hits in twenty would claim certainty
-        if interval := found[name]:
-            hits = round(scores[name] * len(predictions))
-            wilson = stats.binomtest(hits, len(predictions)).proportion_ci(method="wilson")
-            found[name] = [min(interval[0], float(wilson.low)), max(interval[1], float(wilson.high))]
-    return found
+    """Return the 95% interval of each headline metric. All are None if there are too few subjects."""
+    subjects = Subjects(predictions.groups)
+    intervals: dict[str, list[float] | None] = {"kappa": None}
+    for name, mean in _means(predictions).items():
+        limits = subjects.interval(mean)
+        intervals[name] = sorted(map(_FROM_MEAN.get(name, float), limits)) if limits else None
+    return intervals
 
 
-def bootstrap(
-    terms: Any, groups: np.ndarray, statistics: Callable[[np.ndarray], dict[str, np.ndarray]], level: float = 0.95
-) -> dict[str, list[float] | None]:
-    """Percentile intervals of functions of the column sums of `terms`. Rows of one group are drawn together."""
-    codes = pd.factorize(np.where(groups == "", np.arange(len(groups)), groups))[0]
-    count = codes.max() + 1
-    sums = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes))))) @ sparse.csr_array(terms)
-    names = list(statistics(np.asarray(sums.sum(0)).reshape(1, -1)))
-    if count < 2:
-        return dict.fromkeys(names)
-
-    def of_draws(drawn: np.ndarray, axis: int) -> np.ndarray:
-        times = np.stack([np.bincount(row, minlength=count) for row in np.atleast_2d(drawn)])
-        return np.stack(list(statistics(times @ sums).values()))
-
-    # A metric may be undefined in some resamples, of which SciPy warns. They are left out below.
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):
-        samples = stats.bootstrap(
-            (np.arange(count),),
-            of_draws,
-            n_resamples=_RESAMPLES,
-            batch=max(2, 4_000_000 // count),
-            method="percentile",
-            rng=np.random.default_rng(0),
-        ).bootstrap_distribution
-    # Plain percentiles are too narrow for few groups; this is Hesterberg's (2015) expansion.
-    tail = stats.norm.cdf(math.sqrt(count / (count - 1)) * stats.t.ppf((1 - level) / 2, count - 1))
-    return {
-        name: np.quantile(finite, [tail, 1 - tail]).tolist() if len(finite := row[np.isfinite(row)]) else None
-        for name, row in zip(names, samples, strict=True)
-    }
+def mean_absolute_error(errors: np.ndarray, scale: Scale) -> Mean:
+    return Mean(np.abs(errors), (0, _errors_of_guessing(scale).mean()), (0, math.inf))
 
 
-def _terms(predictions: Predictions) -> tuple[list[str], sparse.csr_array]:
-    """One row per image: the named columns, then each rank's count, then each rank's absolute error."""
+def _errors_of_guessing(scale: Scale) -> np.ndarray:
+    """Return the distances between all pairs of ranks. They stand for the errors on a subject where a model fails."""
+    return np.abs(scale.values[:, None] - scale.values)[np.triu_indices(len(scale), 1)]
+
+
+def _means(predictions: Predictions) -> dict[str, Mean]:
     true, predicted, errors = predictions.true, predictions.predicted, predictions.errors
-    columns = {
-        "n": np.ones(len(true)),
-        "mae": np.abs(errors),
-        "mse": errors**2,
-        "bias": errors,
-        "accuracy": true == predicted,
-        "true": true,
-        "predicted": predicted,
-        "squares": true**2 + predicted**2,
-        "disagreement": (true - predicted) ** 2,
+    ranks, distances = predictions.scale.values, _errors_of_guessing(predictions.scale)
+    absolute = mean_absolute_error(errors, predictions.scale)
+    means = {
+        "mae": absolute,
+        # Rare large errors decide the RMSE, so its extreme gives more weight to the long distances.
+        "rmse": Mean(errors**2, (0, np.average(distances**2, weights=distances)), (0, math.inf)),
+        "bias": Mean(errors, (-distances.mean(), distances.mean())),
+        "accuracy": Mean(1.0 * (true == predicted), (0, 1), (0, 1)),
+        "macro_mae": absolute._replace(weights=1 / np.bincount(true)[true]),
     }
+    if min(true.min(), predicted.min()) < max(true.max(), predicted.max()):
+        means["kappa"] = _relative_disagreement(true, predicted)
     if predictions.bounds is not None:
         lower, upper = predictions.bounds.T
-        values = predictions.scale.values
-        columns |= {"coverage": (lower <= true) & (true <= upper), "mean_width": values[upper] - values[lower]}
-    places = (np.arange(len(true)), pd.factorize(true)[0])
-    by_rank = [sparse.csr_array((columns[name], places)) for name in ("n", "mae")]
-    named = sparse.csr_array(np.column_stack(list(columns.values())))
-    return list(columns), sparse.hstack([named, *by_rank], format="csr")
+        means["coverage"] = Mean(1.0 * ((lower <= true) & (true <= upper)), (0, 1), (0, 1))
+        means["mean_width"] = Mean(ranks[upper] - ranks[lower], (0, np.ptp(ranks)), (0, np.ptp(ranks)))
+    return means
 
 
-def _from_sums(names: list[str], sums: np.ndarray) -> dict[str, np.ndarray]:
-    mean = dict(zip(names, (sums[:, : len(names)] / sums[:, :1]).T, strict=True))
-    counts, errors = np.split(sums[:, len(names) :], 2, axis=1)
-    with np.errstate(all="ignore"):
-        # Quadratic kappa, over all the scale's steps, so that an absent rank still counts as distance.
-        kappa = 1 - mean["disagreement"] / (mean["squares"] - 2 * mean["true"] * mean["predicted"])
-    return {name: mean[name] for name in ("mae", "bias", "accuracy", "coverage", "mean_width") if name in mean} | {
-        "rmse": np.sqrt(mean["mse"]),
-        "kappa": kappa,
-        "macro_mae": (errors / counts.clip(min=1)).sum(1) / (counts > 0).sum(1),
-    }
+def _relative_disagreement(true: np.ndarray, predicted: np.ndarray) -> Mean:
+    """Return one minus quadratic kappa. It counts steps on the whole scale, so an absent rank still adds distance."""
+    by_chance = true.var() + predicted.var() + (true.mean() - predicted.mean()) ** 2
+    disagreements = (true - predicted) ** 2 / by_chance
+    # Each image also moves the disagreement expected by chance. The second term carries that effect and sums to zero.
+    spreads = ((true - predicted.mean()) ** 2 + (predicted - true.mean()) ** 2) / by_chance
+    values = disagreements - disagreements.mean() * (spreads - spreads.mean())
+    # A subject of a rare, outlying rank moves kappa the most, whether the model gets it right or wrong.
+    leverage = np.average(spreads, weights=spreads)
+    return Mean(values, (disagreements.mean() * (1 - leverage), leverage), (0, 2))
 
 
 def breakdown(predictions: Predictions, keys: np.ndarray) -> dict[Any, dict[str, Any]]:
-    """The metrics that are plain means, for each value of `keys`."""
-    names, terms = _terms(predictions)
-    means = pd.DataFrame(terms[:, : len(names)].toarray(), columns=names).groupby(keys).agg("mean")
-    means = means.assign(n=pd.Series(keys).value_counts(), rmse=means["mse"] ** 0.5)
+    """Return the metrics that are unweighted means, for each value of `keys`."""
+    means = pd.DataFrame({name: mean.values for name, mean in _means(predictions).items()}).groupby(keys).agg("mean")
+    means = means.assign(n=pd.Series(keys).value_counts(), rmse=means["rmse"] ** 0.5)
     shown = ["n", "mae", "rmse", "bias", "accuracy", "coverage", "mean_width"]
     return {key: {name: row.get(name) for name in shown} for key, row in means.to_dict("index").items()}
+
+
+def usual_step(scale: Scale) -> float:
+    """Return the median distance between neighbouring ranks."""
+    return float(np.median(np.diff(scale.values)))
 
 
 def confusion(predictions: Predictions) -> np.ndarray:
@@ -125,8 +94,8 @@ def confusion(predictions: Predictions) -> np.ndarray:
 
 
 def cumulative_score(predictions: Predictions) -> dict[str, list[float]]:
-    """The share of images whose error is at most each tolerance."""
-    errors, step = np.abs(predictions.errors), np.median(np.diff(predictions.scale.values))
+    """Return the share of images whose error is at most each tolerance."""
+    errors, step = np.abs(predictions.errors), usual_step(predictions.scale)
     tolerances = step * np.arange(min(len(predictions.scale), _MOST_TOLERANCES))
     shares = [float((errors <= tolerance + step * 1e-6).mean()) for tolerance in tolerances]
     return {"tolerance": tolerances.tolist(), "share": shares}

@@ -1,4 +1,4 @@
-"""Everything that metrics.json says about one set of predictions."""
+"""Collects everything that metrics.json says about one set of predictions."""
 
 import math
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.scoring import metrics
+from coral_lightning.scoring.confidence import Subjects
 from coral_lightning.scoring.decisions import threshold_metrics
 from coral_lightning.scoring.metrics import mean_of
 
@@ -27,7 +28,10 @@ def score(predictions: Predictions, training_counts: np.ndarray, cost: np.ndarra
 
     counts, is_right = predictions.inconsistencies, predictions.predicted == true
     assert counts is not None
+    subjects = Subjects(predictions.groups)
     return metrics.headline_metrics(predictions) | {
+        "subjects": subjects.count,
+        "effective_subjects": subjects.effective_count,
         "ci": metrics.confidence_intervals(predictions),
         **{f"baseline_{name}": metrics.headline_metrics(baseline)[name] for name, baseline in baselines.items()},
         "baseline_prediction": scale.ranks[constants["mae"]],
@@ -39,7 +43,7 @@ def score(predictions: Predictions, training_counts: np.ndarray, cost: np.ndarra
         "cost": cost_name,
         "mean_cost": mean_cost(predictions),
         "least_cost_decoding": {"mae": mean_of(np.abs(cheapest.errors)), "mean_cost": mean_cost(cheapest)},
-        "warnings": _signs_of_a_useless_model(predictions, baselines["mae"]),
+        "warnings": _signs_of_a_useless_model(predictions, baselines["mae"], subjects),
         "ranks": list(scale.ranks),
         "cumulative_score": metrics.cumulative_score(predictions),
         "thresholds": threshold_metrics(predictions),
@@ -53,7 +57,7 @@ def score(predictions: Predictions, training_counts: np.ndarray, cost: np.ndarra
 
 
 def best_constants(values: np.ndarray, counts: np.ndarray) -> dict[str, int]:
-    """The one rank that would score best on the training labels: the median, the mean and the mode.
+    """Return, for each metric, the single rank that scores best on the training labels: their median, mean or mode.
 
     >>> best_constants(np.arange(5), np.array([4, 2, 0, 1, 3]))
     {'mae': 1, 'rmse': 2, 'accuracy': 0}
@@ -65,15 +69,20 @@ def best_constants(values: np.ndarray, counts: np.ndarray) -> dict[str, int]:
     }
 
 
-def _signs_of_a_useless_model(predictions: Predictions, baseline: Predictions) -> list[str]:
+def _signs_of_a_useless_model(predictions: Predictions, baseline: Predictions, subjects: Subjects) -> list[str]:
+    """A model escapes the warning only if the whole confidence interval of its gain lies above zero."""
     ranks, predicted = predictions.scale.ranks, predictions.predicted
     gains = np.abs(baseline.errors) - np.abs(predictions.errors)
+    interval = subjects.difference_interval(gains, metrics.usual_step(predictions.scale))
     no_better = f"{NO_BETTER} of always predicting {ranks[baseline.predicted[0]]}"
     signs = []
     if gains.mean() <= 0:
         signs.append(f"The model is {no_better}.")
-    elif gains.mean() <= 2 * gains.std() / math.sqrt(len(gains)):
-        signs.append(f"The model may be {no_better}: on {len(gains)} images its gain is within noise.")
+    elif interval is None:
+        signs.append(f"The model may be {no_better}: there are too few subjects to tell.")
+    elif interval[0] <= 0:
+        tested = f"{len(gains):,} images" + (f" of {subjects.count:,} subjects" if subjects.count < len(gains) else "")
+        signs.append(f"The model may be {no_better}: on {tested} its gain is within noise.")
     if len(set(predicted.tolist())) == 1 < len(set(predictions.true.tolist())):
         signs.append(f"The model predicts only one rank, {ranks[predicted[0]]}, for every image.")
     return signs

@@ -27,7 +27,7 @@ from coral_lightning.ordinal.costs import rows_not_v_shaped
 from coral_lightning.plugins import import_plugins
 from coral_lightning.reporting.gallery import describe_model, worst_errors
 from coral_lightning.reporting.results import publish
-from coral_lightning.reporting.summary import data_remarks, likely_cause
+from coral_lightning.reporting.summary import data_remarks, likely_cause, small_test_advice
 from coral_lightning.runs.checkpoint import pack, provenance_of, read_checkpoint, unpack, write_checkpoint
 from coral_lightning.runs.directory import SPLITS, RunDirectory
 from coral_lightning.settings import TrainSettings
@@ -219,6 +219,7 @@ class _Job:
         if settings.time_budget is not None:
             training["repeat"] = _keys_to_repeat(settings)
         test["warnings"][1:1] = likely_cause(test, training, bool(settings.backbone.pretrained or settings.init))
+        test["warnings"] += small_test_advice(test, is_fold=settings.dataset.fold is not None)
         for logger in trainer.loggers:
             names = ("mae", "rmse", "accuracy", "kappa", "coverage")
             logger.log_metrics(
