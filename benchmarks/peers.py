@@ -23,7 +23,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def autocast():
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=has_fast_bf16(DEVICE))
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=has_fast_bf16(torch.device(DEVICE)))
 
 
 def loop(images, ranks, splits, options):

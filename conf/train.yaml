@@ -5,14 +5,10 @@ defaults:
   - _self_
   - dataset: null
   - backbone: auto
-  - head: coral
+  - head: auto
   - logger: csv
   - callbacks: null
   - experiment: null
-
-image_size: ${backbone.image_size}
-augment: null
-optimizer: {epochs: null, min_steps: null}
 
 # Lightning's own names. null leaves the choice to us or to Lightning.
 trainer:

@@ -1,4 +1,3 @@
-import os
 import sys
 
 import pytest
@@ -11,15 +10,6 @@ from coral_lightning import fit
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def isolated(tmp_path_factory):
-    """A private cache, no hub, and one thread, since tests run side by side."""
-    os.environ.update(CORAL_CACHE_DIR=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
-    os.environ["CORAL_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
-    os.environ.pop("CORAL_DATA_DIR", None)
-    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,20 +1,23 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import yaml
 from PIL import Image
 
-from coral_lightning.data.prepare import prepare, preprocessing_for
 from coral_lightning.data.read.synthetic import draw
 from coral_lightning.runs.checkpoint import load_model
-from coral_lightning.settings import DatasetSettings
+from coral_lightning.settings import BackboneSettings, DatasetSettings, TrainSettings
+from coral_lightning.training.plan import Machine
+from coral_lightning.training.setup import set_up
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -53,12 +56,31 @@ def model_of(run):
 
 
 def synthetic_root(run):
-    return Path(model_of(run).provenance.dataset["root"])
+    return Path(os.environ["CORAL_CACHE_DIR"], f"synthetic-{model_of(run).provenance.dataset['count']}")
 
 
 def prepared(name="folder", root=None, **keys):
-    settings = DatasetSettings(name, root and str(root), **keys)
-    return prepare(settings, preprocessing_for(settings, 16))
+    """The dataset as train would read and split it."""
+    settings = TrainSettings(DatasetSettings(name, root and str(root), **keys), BackboneSettings("tiny"), image_size=16)
+    return set_up(settings, Machine()).checked().dataset
+
+
+def subject_photos(root, subjects):
+    """From paths to subjects. The images of one subject look alike without being copies."""
+    for seed, (path, subject) in enumerate(subjects.items()):
+        own, shared = (np.random.default_rng(key).integers(256, size=(8, 8, 3)) for key in ([1, seed], [2, subject]))
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((0.45 * own + 0.55 * shared).astype(np.uint8)).resize((32, 32)).save(root / path)
+    return root
+
+
+def table_at(root, name="labels.csv", **columns):
+    pd.DataFrame(columns).to_csv(root / name, index=False)
+    return {"name": "table", "file": str(root / name)}
+
+
+def paths_in(dataset, split):
+    return dataset.images.paths[dataset.rows(split)].tolist()
 
 
 def blotches(file, seed, size=48):

@@ -4,8 +4,8 @@ from helpers import same_weights
 from pytorch_lightning.plugins import MixedPrecision
 
 from coral_lightning import UserError
-from coral_lightning.model.architecture import Architecture
 from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.spec import Architecture
 from coral_lightning.training import acceleration
 from coral_lightning.training.module import TrainingLoss
 

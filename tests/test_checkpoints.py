@@ -7,24 +7,24 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, metrics_of, noise_image, rows_of
+from helpers import ROOT, blotches, metrics_of, noise_image, rows_of
 from PIL import Image
 from torchvision.transforms import functional
 
 from coral_lightning import UserError, load
-from coral_lightning.model.architecture import Architecture
+from coral_lightning.data.read.readers import read_source
 from coral_lightning.model.network import OrdinalNetwork, restore_network
+from coral_lightning.model.spec import Architecture
 from coral_lightning.runs.checkpoint import write_checkpoint
+from coral_lightning.settings import DatasetSettings
 
-VERSION_1 = ROOT / "tests/fixtures/run_v1"
+FIXTURES = ROOT / "tests/fixtures"  # never regenerate these; a new format gets new ones, and a migration
+VERSION_1 = FIXTURES / "run_v1"
+SQUARES = [np.pad(np.full((side, side), 220, np.uint8), (64 - side) // 2, constant_values=60) for side in (10, 24, 44)]
 
 
 def test_a_version_1_run_still_opens(cli):
-    """Never regenerate this fixture. A new format gets a new one, and a migration."""
-    squares = [
-        np.pad(np.full((side, side), 220, np.uint8), (64 - side) // 2, constant_values=60) for side in (10, 24, 44)
-    ]
-    table = load(VERSION_1).predict(squares, probabilities=True)
+    table = load(VERSION_1).predict(SQUARES, probabilities=True)
     assert table[["prediction", "lower", "upper"]].to_numpy().tolist() == [[1, 1, 2], [6, 6, 7], [10, 10, 10]]
     assert table["p_above_5"].tolist() == pytest.approx([0.005, 0.6844, 0.9991], abs=1e-3)
     assert table["unfamiliar"].isna().all() and "without the check" in load(VERSION_1).problems(0.9)[0]
@@ -52,6 +52,46 @@ def test_a_stopped_version_1_run_goes_on_as_it_would_have_on_its_own_split(cli, 
     ]
 
 
+@pytest.fixture
+def version_2_data(tmp_path):
+    """The table on which the fixtures of version 2 were trained."""
+    table = read_source(DatasetSettings("synthetic", str(tmp_path / "images"), count=160)).table[["path", "label"]]
+    table.assign(patient=[f"P{int(path[-10:-4]) // 2}" for path in table["path"]]).to_csv(
+        tmp_path / "images/labels.csv", index=False
+    )
+    return f"dataset.file={tmp_path / 'images/labels.csv'}"
+
+
+@pytest.mark.parametrize("model", ["run_v2", "model_v2.onnx"])
+def test_a_version_2_model_predicts_and_scores_as_it_did(cli, tmp_path, version_2_data, model):
+    images = [*SQUARES, tmp_path / "images/3/000002.png", tmp_path / "images/8/000007.png"]
+    table = load(FIXTURES / model).predict(images, probabilities=True)
+    answers = table[["prediction", "lower", "upper", "unfamiliar"]].to_numpy(int).tolist()
+    assert answers == [[1, 1, 2, 0], [5, 3, 7, 0], [10, 1, 10, 1], [2, 1, 4, 0], [8, 6, 9, 0]]
+    assert table["p_above_5"].tolist() == pytest.approx([0.005137, 0.391717, 0.999971, 0.034565, 0.87648], abs=1e-4)
+    assert not cli("evaluate", f"model={FIXTURES / model}", version_2_data, "dataset.root=images", "output=o").error
+    rows = [
+        [[row[key] for key in ("path", "prediction", "lower", "upper")] for row in rows_of(run / "predictions.csv")]
+        for run in (tmp_path / "o", FIXTURES / "run_v2")
+    ]
+    assert rows[0] == rows[1]
+
+
+def test_a_version_2_run_is_reported_resumes_and_hands_its_subjects_to_init(cli, tmp_path, version_2_data):
+    assert "table, tiny, coral" in cli("report", f"runs={FIXTURES / 'run_v2'}", "output=comparison").out
+    run = shutil.copytree(FIXTURES / "run_v2_stopped", tmp_path / "run")
+    splits = rows_of(run / "splits.csv")
+    assert not cli("train", f"resume={run}", version_2_data).error and rows_of(run / "splits.csv") == splits
+    losses = [epoch["train_loss"] for epoch in metrics_of(run)["training"]["history"]]
+    assert losses == pytest.approx([3.4669, 2.0172, 1.6726, 1.5779, 1.5411], rel=0.01)  # by version 2, unstopped
+
+    lines = [f"{blotches(tmp_path / f'{n}.png', n)},{1 + n % 10},P{n}" for n in range(80)]
+    (tmp_path / "new.csv").write_text("\n".join(["path,label,patient", *lines]))
+    assert not cli("check", "dataset=table", "dataset.file=new.csv", f"init={FIXTURES / 'run_v2'}", "output=new").error
+    tested = {f"p{row['path'][:-4]}" for row in rows_of(tmp_path / "new/splits.csv") if row["split"] == "test"}
+    assert tested and tested <= {row["group"] for row in splits if row["split"] == "test"}
+
+
 @pytest.mark.parametrize("backbone", ["tiny", "resnet10t", "convnext_atto", "test_vit", "levit_128s"])
 def test_a_restored_network_computes_the_stored_one(backbone):
     """LeViT has buffers that its state dict leaves out."""
@@ -74,12 +114,12 @@ class Payload:
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda content: content | {"format_version": 3}, "Upgrade"),
+        (lambda content: content | {"format_version": 4}, "Upgrade"),
         (lambda content: content["weights"], "not a coral_lightning checkpoint"),
         (lambda content: content | {"extra": Payload()}, "plain weights"),
         (lambda content: content | {"weights": {}}, "incomplete"),
-        (lambda content: content["spec"]["architecture"].update(head="os.system") or content, "not known"),
-        (lambda content: content["spec"]["architecture"].update(backbone="hf-hub:a/resnet18") or content, "no model"),
+        (lambda content: content["spec"]["targets"][0].update(head="os.system") or content, "not known"),
+        (lambda content: content["spec"]["backbone"].update(name="hf-hub:a/resnet18") or content, "no model"),
     ],
 )
 def test_foreign_files_are_refused(trained, tmp_path, monkeypatch, change, message):

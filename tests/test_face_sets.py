@@ -6,7 +6,6 @@ from helpers import SHARED, config_of, metrics_of, model_of, needs_shared, noise
 from coral_lightning import UserError
 from coral_lightning.data.read import face_sets
 from coral_lightning.data.read.readers import read_source
-from coral_lightning.data.split.assignment import count_leaks
 from coral_lightning.reporting.published import published_result
 from coral_lightning.settings import DatasetSettings
 
@@ -98,8 +97,8 @@ def test_the_papers_split_files_load_unchanged(tmp_path, monkeypatch, dataset, c
     monkeypatch.setattr(face_sets, "walk_images", lambda root: ages)
     table = read_source(DatasetSettings(dataset, str(tmp_path), str(splits))).table
     assert dict(zip(table["path"], table["label"].astype(int), strict=True)) == ages
-    leaks = count_leaks(table.assign(digest=table.index, picture=table.index, given_split=table["split"]))
-    assert leaks["test"]["same_group"] / (table["split"] == "test").sum() == pytest.approx(leak, abs=5e-4)
+    tested, trained = (table["group"][table["split"] == split] for split in ("test", "train"))
+    assert (tested.isin(trained) & (tested != "")).mean() == pytest.approx(leak, abs=5e-4)
     rows = [
         {"path": path, "split": side}
         for path, side in zip(table["path"].tolist(), table["split"].tolist(), strict=True)

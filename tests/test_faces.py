@@ -12,6 +12,19 @@ from coral_lightning import UserError, load
 from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.geometry import NOSE_TIP, Similarity, eye_line
 
+POINTS = [
+    [0.22, 0.3],
+    [0.38, 0.31],
+    [0.6, 0.31],
+    [0.76, 0.3],
+    [0.49, 0.29],
+    [0.49, 0.52],
+    [0.49, 0.59],
+    [0.31, 0.69],
+    [0.67, 0.69],
+]
+FRAMING = f"{{size:[200,200],points:{POINTS}}}"
+
 
 @pytest.fixture(scope="module")
 def detector():
@@ -82,3 +95,22 @@ def test_align_and_predict_account_for_every_photo(cli, trained, detector, faces
     outcome = cli("predict", f"model={trained}", "input=photos", f"faces_like={faces}", "output=out.csv")
     rows = [(row["face"], row["error"]) for row in rows_of(tmp_path / "out.csv")]
     assert outcome.error and rows == [("", "no face found"), ("1", ""), ("1", ""), ("2", "")]
+
+
+@needs_shared
+def test_evaluate_frames_the_faces_in_whole_photos_as_predict_does(cli, train, detector, faces, tmp_path):
+    run, random = (
+        train("dataset.faces=true", f"dataset.framing={FRAMING}", "trainer.max_steps=9"),
+        np.random.default_rng(0),
+    )
+    for number, file in enumerate(sorted(faces.iterdir())[:3]):
+        (tmp_path / f"photos/{1 + number}").mkdir(parents=True)
+        paste_on_canvas(Image.open(file), random).save(tmp_path / f"photos/{1 + number}/a.jpg")
+    Image.new("RGB", (200, 200)).save(tmp_path / "photos/1/empty.png")
+    keys = [f"model={run}", "dataset=folder", "dataset.root=photos", "dataset.faces=true", "output=scores"]
+    assert "1/empty.png: 0 faces" in cli("evaluate", *keys).error
+    assert not cli("evaluate", *keys, "dataset.skip_bad=true").error
+    expected = load(run).predict("photos/*/a.jpg", faces=True, probabilities=True)["p_above_5"]
+    assert [float(row["p_above_5"]) for row in rows_of(tmp_path / "scores/predictions.csv")] == pytest.approx(
+        expected, abs=1e-6
+    )

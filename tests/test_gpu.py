@@ -5,8 +5,8 @@ from helpers import metrics_of, rows_of, run_process, synthetic_root
 
 from coral_lightning import load
 from coral_lightning.data.batches import PixelStore
-from coral_lightning.model.architecture import Architecture
 from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.spec import Architecture
 from coral_lightning.training.acceleration import accelerate
 from coral_lightning.training.module import TrainingLoss
 

@@ -62,7 +62,7 @@ def test_coral_loss_refuses_labels_that_are_not_indices(ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, RANKS])
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", HEADS.built_in)
 def test_head_contract(name, ranks):
     torch.manual_seed(0)
     head = HEADS[name](FEATURES, ranks)
@@ -95,7 +95,7 @@ def test_head_contract(name, ranks):
     assert torch.corrcoef(torch.stack([head.severity(head(features)), labels]))[0, 1] > 0.8
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", HEADS.built_in)
 def test_every_head_starts_at_the_training_labels_even_with_absent_ranks(name):
     head = HEADS[name](FEATURES, 6)
     head.start_from([0, 10, 0, 80, 10, 0])

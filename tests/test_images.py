@@ -59,9 +59,9 @@ def test_one_dataset_has_one_white_level(tmp_path, peaks, white, brightest):
             pixels[number] = peak
             Image.fromarray(pixels).save(tmp_path / f"{label}/{number}.png")
     data = prepared("folder", tmp_path)
-    pixels = data.pixels[data.table["slot"]]
-    assert (pixels[0].max(), pixels[-1].max()) == brightest and data.preprocessing.white_level == white
-    assert np.array_equal(data.preprocessing.load(tmp_path / "0/0.png"), pixels[0])
+    pixels = data.images.crops(np.arange(len(data)))
+    assert (pixels[0].max(), pixels[-1].max()) == brightest and data.images.preprocessing.white_level == white
+    assert np.array_equal(data.images.preprocessing.load(tmp_path / "0/0.png"), pixels[0])
 
 
 @pytest.mark.parametrize(("peak", "level"), [(1023, None), (16383, None), (16383, 4095)])
@@ -296,5 +296,5 @@ def test_bad_images_are_listed_together_or_skipped_and_clutter_is_ignored(tmp_pa
         prepared("folder", str(root))
     assert all(name in str(refusal.value) for name in bad)
     data = prepared("folder", str(root), skip_bad=True)
-    assert set(data.skipped) == set(bad) and len(data.table) == 24 and data.scale.ranks == (1, 2)
-    assert all(data.pixels[slot].any() for slot in data.table["slot"])
+    assert set(data.images.cache.errors) == set(bad) and len(data.table) == 24 and data.target.scale.ranks == (1, 2)
+    assert data.images.crops(np.arange(24)).any((1, 2, 3)).all()

@@ -1,16 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from helpers import SHARED, needs_shared, rows_of
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 from coral_lightning import UserError
 from coral_lightning.data.read.cost_file import read_cost_matrix
-from coral_lightning.model import plausibility as intervals
-from coral_lightning.model.calibration.intervals import Calibration
 from coral_lightning.ordinal.costs import named_cost, rows_not_v_shaped
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
@@ -149,47 +144,3 @@ def test_bad_cost_files(tmp_path, text, message):
 
 def test_v_shape():
     assert rows_not_v_shaped(np.array([[0, 2, 1], [1, 0, 1], [1, 1, 0]])).tolist() == [0]
-
-
-@given(st.integers(0, 10_000), st.floats(0, 1))
-def test_an_interval_is_exactly_the_plausible_ranks_and_holds_the_prediction(seed, threshold):
-    random = torch.Generator().manual_seed(seed)
-    distribution = (4 * torch.randn(8, 9, generator=random)).softmax(1)
-    predicted = torch.randint(9, (8,), generator=random)
-    lower, upper = intervals.interval(distribution, predicted, threshold)
-    inside = (torch.arange(9) >= lower[:, None]) & (torch.arange(9) <= upper[:, None])
-    assert ((lower <= predicted) & (predicted <= upper)).all()
-    assert torch.equal(inside, intervals.plausibility(distribution, predicted) >= threshold)
-
-
-@pytest.mark.parametrize("level", [0.5, 0.9, 0.99])
-def test_intervals_cover_even_when_the_model_is_overconfident(level):
-    torch.manual_seed(0)
-    centre = 30 * torch.rand(8000)
-    true = (centre + 4 * torch.randn(8000)).round().clamp(0, 29).long()
-    distribution = (-(torch.arange(30) - centre[:, None]).abs()).softmax(1)
-    assert coverage(distribution, true, level).mean() == pytest.approx(level, abs=0.025)
-
-
-def coverage(distribution, true, level, kind="overall"):
-    """Calibrated on the first half, and judged on the second."""
-    half, predicted = len(true) // 2, distribution.argmax(1)
-    scores = intervals.plausibility(distribution, predicted)[range(len(true)), true]
-    thresholds = Calibration(scores[:half].numpy(), true[:half].numpy()).thresholds(distribution.shape[1], level, kind)
-    lower, upper = intervals.interval(distribution, predicted, torch.tensor(thresholds))
-    return ((lower <= true) & (true <= upper))[half:].float()
-
-
-def test_per_rank_intervals_also_cover_a_rare_rank_that_the_model_shrinks_from():
-    torch.manual_seed(0)
-    true = torch.multinomial(torch.tensor([30.0, 30, 20, 15, 5]), 4000, replacement=True)
-    distribution = (-((torch.arange(5) - (0.7 * true + 0.5 * torch.randn(4000))[:, None]) ** 2)).softmax(1)
-    overall, per_rank = (
-        coverage(distribution, true, 0.9, kind)[true[2000:] == 4].mean() for kind in ("overall", "per_rank")
-    )
-    assert overall < 0.7 and per_rank > 0.84
-
-
-def test_too_few_scores_give_no_threshold():
-    assert Calibration(np.arange(8.0), np.zeros(8, int)).thresholds(2, 0.9) is None
-    assert Calibration(np.arange(9.0), np.zeros(9, int)).thresholds(2, 0.9, "per_rank").tolist() == [0, 0]

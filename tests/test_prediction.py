@@ -12,10 +12,10 @@ from timm.models.vgg import VGG
 
 from coral_lightning import UserError, load
 from coral_lightning.inference.heatmaps import contributions
-from coral_lightning.model.architecture import Architecture
 from coral_lightning.model.decoder import Encoder
 from coral_lightning.model.model import Model
 from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.spec import Architecture
 from coral_lightning.plugins import BACKBONES
 
 
@@ -52,6 +52,32 @@ def test_predicting_does_not_import_lightning(trained, images):
 def test_input_is_consumed_lazily(trained, images):
     endless = (images[number % 10] for number in range(10**12))
     assert next(load(trained).stream(endless))[0] == str(images[0])
+
+
+def test_a_camera_that_reuses_its_buffer_gets_each_frames_own_row_before_the_next_is_taken(trained, images):
+    frames, taken = [np.asarray(Image.open(file).resize((56, 56))) for file in images[::4]], []
+
+    def camera():
+        buffer = np.zeros_like(frames[0])
+        for frame in frames:
+            buffer[:] = frame
+            taken.append(1)
+            yield buffer
+
+    predictor = load(trained)
+    expected = predictor.predict(frames)["prediction"].tolist()
+    rows = [(len(taken), row.prediction, row["prediction"], row[1]) for row in predictor.stream(camera())]
+    assert rows == [(count, label, label, label) for count, label in enumerate(expected, 1)] and len(set(expected)) > 5
+    assert predictor.predict(camera())["prediction"].tolist() == expected
+
+
+def test_evaluate_stops_at_a_code_that_would_count_as_a_grade(cli, trained, images, tmp_path):
+    (tmp_path / "new.csv").write_text(f"path,label\n{images[0]},-1\n{images[1]},1\n")
+    keys = [f"model={trained}", "dataset=table", "dataset.file=new.csv", "output=o"]
+    assert (
+        "dataset.exclude=[-1]" in cli("evaluate", *keys).error
+        and not cli("evaluate", *keys, "dataset.exclude=[-1]").error
+    )
 
 
 def test_probabilities_and_levels(trained, images):
@@ -107,7 +133,7 @@ def test_ensembles(cli, train, trained, images, tmp_path):
     assert not cli("evaluate", f"model=[{trained},{other}]", "output=scores").error
     assert answers(rows_of(tmp_path / "scores/predictions.csv")) == answers(tables[2].to_dict("records"))
 
-    assert "share no validation" in load([trained, train("trainer.max_steps=1", name="split")]).interval_problem(0.9)
+    assert "share no validation" in load([trained, train("trainer.max_steps=1", name="split")]).problems(0.9)[0]
     words = train("dataset=folder", f"dataset.root={graded_folder(tmp_path / 'two', [1, 2])}", name="scale")
     with pytest.raises(UserError, match="one scale"):
         load([trained, words])

@@ -71,7 +71,7 @@ def test_a_ddp_sweep_survives_a_failed_job_and_counts_each_image_once(tmp_path):
     assert (
         metrics["val"]["n"]
         == metrics["data"]["images"]["val"]
-        == len(torch.load(run / "last.ckpt")["validation"]["values"])
+        == len(torch.load(run / "last.ckpt")["calibration"]["targets"][0]["validation"]["values"])
     )
     predict = ["predict", f"model={run}", f"input={noise_image(tmp_path / 'a.png', 0)}"]
     assert "plugins=[module]" in run_process(*predict, cwd=tmp_path).stderr

@@ -54,10 +54,10 @@ def test_a_stock_trainer(tmp_path):
 
     restored = OrdinalModule.load_from_checkpoint(best.best_model_path)
     assert trainer.validate(restored, data)[0]["val_mae"] == pytest.approx(best.best_model_score.item())
-    rows = data.data.split("test")
-    table = load(best.best_model_path).predict([data.data.root / path for path in rows["path"]])
+    rows = data.data.table.query("split == 'test'")
+    table = load(best.best_model_path).predict([data.data.images.root / path for path in rows["path"]])
     assert trainer.test(module, data, ckpt_path="best")[0]["test_mae"] == pytest.approx(
-        abs(table["prediction"] - rows["value"].values).mean()
+        abs(table["prediction"] - rows["label"].values).mean()
     )
     assert [label for batch in trainer.predict(restored, data) for label in batch["prediction"]] == table[
         "prediction"

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import statistics
@@ -59,6 +60,10 @@ def test_stored_folds_without_probabilities_are_still_reported(cli, tmp_path):
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("fold: null", "fold: 0"))
     rows = [f"{row['path']},{row['label']},5" for row in rows_of(run / "splits.csv") if row["split"] == "test"]
     (run / "predictions.csv").write_text("\n".join(["path,label,prediction", *rows]))
+    assert "was edited" in cli("report", "runs=run", "output=out").error
+    metrics = metrics_of(run)
+    metrics["test"]["mae"] = statistics.mean(abs(int(row.split(",")[1]) - 5) for row in rows)
+    (run / "metrics.json").write_text(json.dumps(metrics))
     assert "stored no probabilities" in cli("report", "runs=run", "output=out").out
     assert len(rows_of(tmp_path / "out/out_of_fold.csv")) == len(rows) and not rows_of(tmp_path / "out/suspects.csv")
 

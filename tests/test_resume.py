@@ -3,11 +3,11 @@ import signal
 
 import pytest
 import torch
-from helpers import graded_folder, metrics_of, model_of, noise_image, same_weights
+from helpers import config_of, graded_folder, metrics_of, model_of, noise_image, same_weights
 from pytorch_lightning.callbacks import LambdaCallback
 
 from coral_lightning import UserError, fit
-from coral_lightning.training import callbacks
+from coral_lightning.training import callbacks, job
 
 
 class Killed(BaseException):
@@ -75,10 +75,41 @@ def test_resume_follows_moved_data_but_refuses_changes(cli, interrupted, tmp_pat
     assert not cli("train", f"resume={run}", "dataset.root=new").error
 
 
-def test_resume_keeps_to_its_own_rows_when_the_layout_would_now_be_refused(cli, interrupted, tmp_path):
+@pytest.mark.parametrize("writes", [0, 2])
+def test_resume_never_finishes_on_labels_that_it_cannot_read_again(cli, interrupted, tmp_path, writes):
+    rows = [f"{file},{file.parent.name}" for file in sorted(graded_folder(tmp_path / "photos", [1, 2]).glob("*/*"))]
+    table, text = tmp_path / "labels.csv", "\n".join(["path,label", *rows])
+    table.write_text(text)
+    run = interrupted(writes, "dataset=table", "dataset.file=labels.csv")
+    for changed, message in [
+        (text.replace("png,1", "png,2", 1), "the labels"),
+        (text + "\nx,", "empty"),
+        ("", "header"),
+    ]:
+        table.write_text(changed)
+        assert message in cli("train", f"resume={run}").error
+    table.unlink()
+    assert "no file" in cli("train", f"resume={run}").error and not (run / "metrics.json").exists()
+
+
+def test_resume_takes_the_key_that_a_refusal_of_the_layout_offers(cli, interrupted, tmp_path):
     run = interrupted(2, "dataset=folder", f"dataset.root={graded_folder(tmp_path / 'photos', [1, 2])}")
     noise_image(tmp_path / "photos/1/masks/0.png", 0)
-    assert not cli("train", f"resume={run}").error and sum(metrics_of(run)["data"]["images"].values()) == 24
+    assert "dataset.ignore=[masks]" in cli("train", f"resume={run}").error
+    assert not cli("train", f"resume={run}", "dataset.ignore=[masks]").error
+
+
+def test_a_budget_that_was_stopped_in_its_warm_up_still_sets_its_own_length(train, tmp_path, monkeypatch):
+    def stop(trainer, _):
+        if trainer.current_epoch:
+            raise Killed
+
+    monkeypatch.setattr(job, "seconds_per_image", lambda *_, **__: 1e-6)  # a first guess that is far too long
+    keys = ["time_budget=4", "dataset.count=100", "image_size=16", "optimizer.warmup=0.0001", "seconds_between_saves=0"]
+    with pytest.raises(Killed):
+        train(*keys, callbacks=[LambdaCallback(on_train_epoch_start=stop)])
+    guess = config_of(tmp_path / "run")["estimated_steps"]
+    assert guess > 50_000 and fit(f"resume={tmp_path / 'run'}").metrics["training"]["steps"] < guess / 10
 
 
 RARELY = "seconds_between_saves=1e9"

@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coral_lightning import UserError
-from coral_lightning.data.split.assignment import assign_splits, count_leaks
-from coral_lightning.data.split.subjects import link
+from coral_lightning.data.split.assignment import Rows, assign_splits
+from coral_lightning.data.split.copies import link
 from coral_lightning.settings import DatasetSettings
+from coral_lightning.system.digests import text_digests
 
 
 def table_of(ranks, **columns):
@@ -19,18 +18,20 @@ def table_of(ranks, **columns):
 
 
 def split(table, **keys):
-    table = table.assign(picture=table["digest"], unit=link(table["digest"].to_numpy(), table["group"]))
-    return table.assign(given_split=table["split"], split=assign_splits(table, DatasetSettings(**keys)))
+    groups = table["group"].where(table["group"] != "")
+    units, order = link(table["digest"].to_numpy(), pd.factorize(groups)[0]), text_digests(groups.fillna(table["path"]))
+    rows, unseen = Rows(table["rank"].to_numpy(), units, order), np.full(len(table), "")
+    return table.assign(split=assign_splits(rows, table["split"].to_numpy(object), unseen, DatasetSettings(**keys)))
 
 
-@pytest.mark.parametrize(("ranks", "group_size"), [(3, 1), (40, 1), (5, 4)])
-def test_adding_images_moves_about_as_few(ranks, group_size):
+@pytest.mark.parametrize(("ranks", "group_size", "val_share"), [(3, 1, None), (40, 1, None), (5, 2, None), (5, 4, 0.1)])
+def test_adding_images_moves_about_as_few(ranks, group_size, val_share):
     moved = []
     for seed in range(10):
         random = np.random.default_rng(seed)
         groups = random.permutation(307) // group_size
         table = table_of(random.integers(ranks, size=307)[groups], group=[f"{seed}-{group}" for group in groups])
-        before, after = split(table[:300]), split(table)
+        before, after = split(table[:300], val_share=val_share), split(table, val_share=val_share)
         moved.append((before["split"] != after["split"][:300]).sum())
         assert (after["split"] == "test").mean() == pytest.approx(0.2, abs=0.03)
     assert np.mean(moved) <= 7 and max(moved) <= 14
@@ -69,30 +70,34 @@ def test_folds_validate_on_different_images():
     assert sum(is_validated).max() == 1 and all(36 <= part.sum() <= 44 for part in is_validated)
 
 
-def test_three_groups_fill_three_splits_and_two_are_refused():
-    assert split(table_of([0, 1] * 15, group=list("abc") * 10))["split"].nunique() == 3
-    with pytest.raises(UserError, match="too few"):
-        split(table_of([0, 1] * 15, group=list("ab") * 15))
+@given(st.integers(0, 10_000), st.integers(12, 30))
+def test_with_few_uneven_subjects_every_rank_that_can_be_is_trained_and_tested_in_about_the_shares(seed, subjects):
+    random = np.random.default_rng(seed)
+    groups = np.arange(subjects).repeat(random.integers(10, 40, subjects))
+    table = split(table_of((groups % 4 + random.integers(2, size=len(groups))), group=groups.astype(str)))
+    counts = pd.crosstab(table["rank"], table["split"])
+    assert counts[["train", "test"]].to_numpy().all() and 0.14 < (table["split"] == "test").mean() < 0.3
 
 
-def test_a_given_split_is_kept_and_its_leaks_are_counted():
-    table = table_of(
-        [0, 1] * 12,
-        split=["train"] * 20 + ["test"] * 4,
-        digest=[*range(23), 0],
-        group=[*map(str, range(20)), *"12x", ""],
+def test_few_large_subjects_still_fill_every_fold_once():
+    table = table_of(np.arange(6).repeat(20), group=np.arange(6).repeat(20).astype(str))
+    tested = [split(table, fold=fold)["split"] == "test" for fold in range(5)]
+    assert (sum(tested) == 1).all() and sorted(map(sum, tested)) == [20, 20, 20, 20, 40]
+    with pytest.raises(UserError, match="fewer folds"):
+        split(table, fold=0, folds=7)
+
+
+def test_sixty_images_get_enough_validation_images_for_intervals_unless_the_share_is_given():
+    table = table_of(np.arange(60) % 3)
+    assert (
+        9 <= (split(table)["split"] == "val").sum() <= 12 and (split(table, val_share=0.1)["split"] == "val").sum() < 7
     )
+
+
+def test_a_given_split_is_kept():
+    table = table_of([0, 1] * 12, split=["train"] * 20 + ["test"] * 4)
     result = split(table)
     assert result["split"].tolist()[20:] == ["test"] * 4 and (result["split"] == "val").sum() == 2
-    leaks = count_leaks(result)
-    assert not any(leaks["val"].values())
-    assert +Counter(leaks["test"]) == {"identical": 1, "same_group": 2}
-    with_val = table.assign(split=["val"] * 2 + ["train"] * 18 + ["test"] * 4)
-    assert +Counter(count_leaks(split(with_val))["test"]) == {
-        "same_group": 1,
-        "identical_val": 1,
-        "same_group_val": 1,
-    }
     assert split(table, val_share=0)["split"].tolist() == table["split"].tolist()
     with pytest.raises(UserError, match="already has one"):
         split(table, fold=0)

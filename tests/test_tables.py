@@ -1,7 +1,7 @@
 import openpyxl
 import pandas as pd
 import pytest
-from helpers import noise_image
+from helpers import files_at, noise_image, prepared, table_at
 
 from coral_lightning import UserError
 from coral_lightning.data.read.labels import label_values, scale_from_labels, scale_from_ranks
@@ -109,6 +109,20 @@ def test_spreadsheet(read, tmp_path):
     assert read(name="labels.xlsx", sheet="Sheet") == EXPECTED
 
 
+@pytest.mark.parametrize("labels", [(-1, 0, 1), (-2, -1, 2), (6, 8, 9), (10, 50, 99)])
+def test_a_scale_with_negative_or_high_grades_is_no_code(read, labels):
+    assert [value for _, value in read("path,label\na,{}\nb,{}\nc,{}\n".format(*labels))] == list(labels)
+
+
+def test_votes_give_their_median_and_keep_their_distribution(tmp_path):
+    votes = [(4, 1, 0), (1, 4, 0), (2, 1, 2), (0, 1, 4), ("", "20%", "80%")] * 4
+    files_at(tmp_path, paths := [f"{n:02}.png" for n in range(20)])
+    columns = dict(zip(["low", "mid", "high"], zip(*votes, strict=True), strict=True))
+    target = prepared(**table_at(tmp_path, path=paths, **columns), ranks=list(columns)).target
+    assert target.ranks.tolist() == [0, 1, 1, 2, 2] * 4
+    assert target.distribution.toarray()[[0, 4]].tolist() == [[0.8, 0.2, 0], [0, 0.2, 0.8]]
+
+
 def test_none_and_na_are_labels_when_on_the_scale(read):
     rows = read("path,label\na,NONE\nb,na\nc, Very  bad\n", ranks=["None", "NA", "very bad"])
     assert [value for _, value in rows] == [0, 1, 2]
@@ -142,6 +156,13 @@ def test_none_and_na_are_labels_when_on_the_scale(read):
         ("file,x,y,z\na,1,1,0\n", {"ranks": ["x", "y", "z"]}, "mark several"),
         ("path,label\na,10 mm\nb,2 cm\nc,none\n", {}, r"ranks=\[none,'2 cm','10 mm'\]"),
         ("path,label\nx,1\ny,2\ny,3\n", {}, "(?s)are missing.*dataset.path_column"),
+        ("path,label\na,-1\nb,0\nc,2\n", {}, r"(?s)exclude=\[-1\].*ranks=\[-1,0,2\]"),
+        ("path,label\na,99\nb,1\nc,2\n", {}, r"exclude=\[99\]"),
+        ("path,label\nx/b.png;x/c.png,1\na,2\n", {}, "2 images in one cell"),
+        ("path,label\nimg/a.png img/Zoë.png,1\nb,2\n", {}, "2 images in one cell"),
+        ("path,x,y\na,3,4\nb,4,3\n", {"label_column": "{x}+{y}"}, r"ranks=\['3\+4','4\+3'\]"),
+        ("path,x,y\na,3,4\nb,4,\n", {"label_column": "{x}+{y}"}, "(?s)empty.*row 3"),
+        ("file,x,y,z\na,4,one,0\n", {"ranks": ["x", "y", "z"]}, "other than a count"),
         ("path,label\n", {}, "lists no images"),
         ("", {}, "no header"),
     ],

@@ -1,6 +1,6 @@
 import shlex
 import shutil
-import time
+from dataclasses import FrozenInstanceError, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,18 +23,17 @@ from pytorch_lightning.callbacks import LambdaCallback
 from coral_lightning import OrdinalDataModule, UserError, fit, load
 from coral_lightning.configuration.overrides import compose_training
 from coral_lightning.configuration.stored import new_config, settings_from
-from coral_lightning.data.prepare import preprocessing_for
+from coral_lightning.data.images.preprocessing import preprocessing_for
 from coral_lightning.inference.torch_backend import TorchBackend
-from coral_lightning.model.architecture import Architecture
 from coral_lightning.model.calibration.fitting import calibrate, fit_biases
 from coral_lightning.model.heads import HEADS
 from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.spec import Architecture
 from coral_lightning.settings import DatasetSettings, TrainSettings
-from coral_lightning.training import budget, pace
+from coral_lightning.training import pace
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates
-from coral_lightning.training.plan import Schedule, choose_batch_size, make_schedule
-from coral_lightning.training.recipes import complete
-from coral_lightning.training.trainer import Hardware
+from coral_lightning.training.plan import Machine, decide_plan
+from coral_lightning.training.schedule import Schedule, make_schedule
 
 
 def test_a_run_writes_the_documented_directory(trained):
@@ -66,7 +65,7 @@ def test_the_other_heads_learn(train, head):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", HEADS.built_in)
 @pytest.mark.parametrize(("backbone", "size"), [("resnet34", 32), ("vgg16", 32), ("inception_v3", 75)])
 def test_every_head_trains_with_every_paper_backbone(train, backbone, size, head):
     quick = ["dataset.count=20", "batch_size=2", "trainer.max_steps=2", "backbone.pretrained=false"]
@@ -112,24 +111,55 @@ def test_awkward_batches(train, tmp_path, batch):
     assert "need 9 validation images" in " ".join(metrics_of(run)["test"]["warnings"])
 
 
-def completed(images, *overrides):
-    return complete(settings_from(new_config(*compose_training(overrides))), images)
+def completed(images, *overrides, machine=None):
+    return decide_plan(settings_from(new_config(*compose_training(overrides))), images, None, machine or Machine())
 
 
 def test_the_recipe_follows_the_data():
     own, faces = completed(1200, "dataset=folder"), completed(11_832, "dataset=utkface")
     assert (own.backbone.name, own.optimizer.epochs, own.batch_size) == ("convnext_atto.d2_in1k", 6, 16)
     assert own.augment is True
-    plain = (completed(1200, "dataset=folder", key) for key in ("optimizer.average=null", "experiment=fast"))
+    plain = (completed(1200, "dataset=folder", key) for key in ("optimizer.average=0", "experiment=fast"))
     assert own.optimizer.average and not any(each.optimizer.average for each in (faces, *plain))
     assert completed(10**6, "dataset=folder").batch_size == 64 and not own.dataset.augment.flip
     assert (faces.backbone.name, faces.backbone.stages, faces.image_size) == ("resnet34.tv_in1k", None, 120)
-    assert complete(own, 99) == own and completed(1200, "dataset=folder", "backbone.lr=0.5").backbone.lr == 0.5
+    assert completed(1200, "dataset=folder", "backbone.lr=0.5").backbone.lr == 0.5
     paper = completed(1200, "dataset=folder", "experiment=paper")
     assert (paper.backbone.name, paper.batch_size, paper.optimizer.epochs) == ("resnet34.tv_in1k", 256, 200)
-    assert [choose_batch_size(TrainSettings(), images, 1) for images in (108, 11_832)] == [16, 256]
-    assert make_schedule(TrainSettings(), batches=7).steps == 301
+    assert [completed(images, "backbone=resnet34").batch_size for images in (108, 11_832)] == [16, 128]
+    assert make_schedule(completed(100, "backbone=resnet34"), batches=7).steps == 301
     assert preprocessing_for(DatasetSettings(margin=True), 299).stored == 320
+    with pytest.raises(FrozenInstanceError):
+        own.optimizer.epochs = 1
+
+
+@pytest.mark.parametrize("experiment", ["fast", "accurate", "smoke", "paper", "scratch"])
+def test_giving_a_key_the_value_that_it_would_get_changes_nothing_else(experiment):
+    keys = [f"experiment={experiment}", "dataset=folder"]
+    plan = completed(20_000, *keys)
+    chosen = {"augment": plan.augment, "image_size": plan.image_size, "backbone.name": plan.backbone.name}
+    chosen |= {f"optimizer.{key}": getattr(plan.optimizer, key) for key in ("epochs", "min_steps", "average")}
+    given = [f"{key}={value}" for key, value in chosen.items()]
+    for overrides in (*([key] for key in given), given):
+        assert replace(completed(20_000, *keys, *overrides), command=plan.command) == plan
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("head.name=corn", "head: {name: corn}"),
+        ("image_size=32", "image_size: 32"),
+        ("backbone.lr=0.5", "backbone: {lr: 0.5}"),
+    ],
+)
+def test_with_init_a_key_acts_the_same_from_a_yaml_file(cli, trained, tmp_path, key, text):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n")
+    keys = ["dataset=synthetic", "dataset.count=600", f"init={trained}", "trainer.max_steps=1"]
+    typed = cli("train", *keys, key, "hydra.run.dir=typed")
+    assert cli("train", "--config-dir", "mine", "experiment=mine", *keys, "hydra.run.dir=filed").error == typed.error
+    assert config_of(tmp_path / "typed") | {"command": ""} == config_of(tmp_path / "filed") | {"command": ""}
+    assert "drop image_size" in typed.error if "size" in key else same_weights(tmp_path / "typed", tmp_path / "filed")
 
 
 def test_a_timm_backbones_rate_follows_the_size_of_its_weights():
@@ -202,11 +232,12 @@ def test_the_default_backbone_from_a_file_trains_all_but_its_depthwise_filters_a
 
 
 @pytest.mark.parametrize(("images_per_second", "size"), [(1, 64), (100, 160), (5000, 192)])
-def test_a_faster_machine_gets_a_larger_model_from_a_budget(monkeypatch, images_per_second, size):
-    monkeypatch.setattr(budget, "_seconds_per_image", lambda *_: (96 / 160) ** 2 / images_per_second)
-    settings = settings_from(new_config(*compose_training(["dataset=folder"])))
-    chosen = budget.fit_to_budget(settings, 1000, None, Hardware("cpu", 1, 1, "32-true"), time.time() + 70)
+def test_a_faster_machine_gets_a_larger_model_from_a_budget(images_per_second, size):
+    machine = Machine(1, lambda: 70, lambda plan: (plan.image_size / 160) ** 2 / images_per_second)
+    chosen = completed(1000, "dataset=folder", "time_budget=70", machine=machine)
     assert chosen.image_size == size and ("tiny" in chosen.backbone.name) == (size == 192)
+    fast = completed(1000, "dataset=folder", "experiment=fast", "time_budget=70", machine=machine)
+    assert fast.image_size == 96 and fast.estimated_steps
 
 
 @given(st.lists(st.tuples(st.floats(0.1, 0.9), st.integers(2, 200)), max_size=4))
@@ -249,12 +280,11 @@ def test_a_time_budget_finishes_its_schedule_and_can_be_repeated(train, monkeypa
 def test_a_refit_that_does_not_help_is_rejected(trained):
     """The training labels here are two ranks too high, so refitting to them must harm the validation MAE."""
     model, data = model_of(trained), OrdinalDataModule(None, "experiment=smoke", "dataset.count=500").data
-    backend, rows = TorchBackend([model]), data.split("train")
-    rows = rows.assign(rank=(rows["rank"] + 2).clip(upper=9))
-    result = calibrate(
-        model, lambda slots: backend.encode(0, data.pixels[slots]), 64, rows, data.split("val"), torch.ones(10)
-    )
-    assert result.refitted is False and torch.equal(result.network.head.biases, model_of(trained).network.head.biases)
+    values = np.where(data.splits == "train", (data.target.values + 2).clip(max=10), data.target.values)
+    data, backend = replace(data, targets=(replace(data.target, values=values),)), TorchBackend([model])
+    result = calibrate(model, data, lambda rows: backend.encode(0, data.images.crops(rows)), 64, torch.ones(10))
+    assert result.calibration.refitted is False
+    assert torch.equal(result.network.head.biases, model_of(trained).network.head.biases)
 
 
 def test_a_useless_model_is_called_out(cli, tmp_path):

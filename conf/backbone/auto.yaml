@@ -1,4 +1,4 @@
-# convnext_atto for your own images, and resnet34 for the face sets. Keys that you set here win.
+# The experiment's backbone; or else convnext_atto for your own images, and resnet34 for the face sets.
 name: auto
-image_size: null
+follows_recipe: true
 scratch_lr: null

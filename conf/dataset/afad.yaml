@@ -1,5 +1,6 @@
 name: afad
 root: ${oc.env:CORAL_DATA_DIR,data}/afad
+paper_ages: ${oc.select:unless_given.paper_ages,false}
 faces: true
 margin: true
 # Many images are tiny, so zoom in less.

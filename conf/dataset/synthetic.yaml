@@ -1,2 +1,3 @@
 name: synthetic
+count: ${oc.select:unless_given.synthetic_images,1500}
 augment: {flip: true, flip_vertical: true}

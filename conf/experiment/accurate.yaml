@@ -1,7 +1,5 @@
 # @package _global_
 # A stronger backbone on larger images, with averaged weights.
-defaults:
-  - override /backbone: convnext_tiny
-
 recipe: accurate
+unless_given: {backbone: convnext_tiny}
 optimizer: {average: 0.99}

@@ -1,7 +1,6 @@
 # @package _global_
 defaults:
   - override /dataset: synthetic
-  - override /backbone: tiny
 
 recipe: demo
-optimizer: {epochs: 6, min_steps: 200}
+unless_given: {backbone: tiny, epochs: 6, min_steps: 200}

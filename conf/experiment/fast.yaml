@@ -1,7 +1,3 @@
 # @package _global_
-defaults:
-  - override /backbone: resnet18_lite
-
 recipe: fast
-image_size: 96
-optimizer: {epochs: 2, min_steps: 200}
+unless_given: {backbone: resnet18_lite, image_size: 96, epochs: 2, min_steps: 200}

@@ -1,8 +1,5 @@
 # @package _global_
 # The default recipe with no pretraining, and so more epochs.
-defaults:
-  - override /backbone: resnet34
-
 recipe: scratch
+unless_given: {backbone: resnet34, epochs: 40, min_steps: 1000}
 backbone: {pretrained: false}
-optimizer: {epochs: 40, min_steps: 1000}

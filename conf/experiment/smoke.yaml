@@ -1,9 +1,7 @@
 # @package _global_
-# A few seconds on a CPU: shows that everything runs, not that it learns well.
+# A few seconds on a CPU. It shows that everything runs, not that it learns well.
 defaults:
   - override /dataset: synthetic
-  - override /backbone: tiny
 
 recipe: smoke
-dataset: {count: 300}
-optimizer: {epochs: 2, min_steps: 0}
+unless_given: {backbone: tiny, epochs: 2, min_steps: 0, synthetic_images: 300}

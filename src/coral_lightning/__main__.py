@@ -7,6 +7,7 @@ from importlib.metadata import version
 from coral_lightning.errors import explain
 
 COMMANDS = {
+    "check": "read and split the data, and show the result without training",
     "train": "fit a model and score it on the test split",
     "predict": "label new images",
     "evaluate": "score a model on labelled images",

@@ -7,7 +7,19 @@ from importlib.util import find_spec
 
 
 class UserError(ValueError):
-    """Its message names the cause and the remedy. Commands print it without a traceback."""
+    """A mistake that the user can mend. Commands print its message without a traceback.
+
+    Args:
+        message: The cause and the remedy.
+
+    Example:
+        >>> from coral_lightning import UserError, load
+        >>> try:
+        ...     load("nowhere")
+        ... except UserError as error:
+        ...     print(error)
+        There is no model at nowhere. Give a run directory or a checkpoint file.
+    """
 
 
 class BadImage(Exception):

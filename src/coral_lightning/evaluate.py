@@ -24,7 +24,7 @@ class EvaluateOptions(InferenceOptions):
 
 
 def evaluate(config: DictConfig) -> None:
-    refuse_unread_keys(config.dataset, given_overrides())
+    refuse_unread_keys(config.dataset)
     options: EvaluateOptions = typed(with_absolute_paths(config))
     options.white_level = options.white_level or options.dataset.white_level
     output = RunDirectory(Path(options.output).expanduser().absolute())

@@ -30,20 +30,18 @@ def export(config: DictConfig) -> None:
     from coral_lightning.shipping.quantise import quantise
 
     predictor = load(options.models, "cpu", flip=options.flip, decoding=options.decoding, intervals=options.intervals)
-    backend, thresholds = predictor.backend, predictor.thresholds(options.level)
+    backend, cutoffs = predictor.backend, predictor.cutoffs(options.level)
     if not isinstance(backend, TorchBackend):
         raise UserError("That is an ONNX file already. Export from its run directory or checkpoint.")
     encoders = onnx_export.export_encoders(backend)
     if options.precision == "int8":
         quantised = quantise(encoders, backend, options.dataset)
         predictor = Predictor(backend := TorchBackend(quantised.models, "cpu", flip=options.flip), options.intervals)
-        content = onnx_export.join_decoder(
-            quantised.encoders, backend, predictor.thresholds(options.level), options.level
-        )
+        content = onnx_export.join_decoder(quantised.encoders, backend, predictor.cutoffs(options.level), options.level)
         verdict = f"Validation MAE: {quantised.mae_before:.3f} before, {quantised.mae_after:.3f} in INT8."
     else:
-        content = onnx_export.join_decoder(encoders, backend, thresholds, options.level)
-        difference = onnx_export.difference_from_torch(content, backend, thresholds)
+        content = onnx_export.join_decoder(encoders, backend, cutoffs, options.level)
+        difference = onnx_export.difference_from_torch(content, backend, cutoffs)
         verdict = f"In onnxruntime its probabilities are within {difference:.1e} of PyTorch's."
     with guard.writing(output) as partial:
         partial.write_bytes(content)

@@ -43,6 +43,7 @@ def predict(config: DictConfig) -> None:
     options: PredictOptions = typed(config)
     output = output_file(options.output, ".csv") if options.output else None
     from coral_lightning.inference.inputs import expand
+    from coral_lightning.inference.predictor import rows_of
 
     images = expand(options.input, DatasetSettings(**vars(options.dataset)))
     predictor = options.load()
@@ -50,11 +51,11 @@ def predict(config: DictConfig) -> None:
     if output:
         label_files = [file for dataset in datasets for file in as_list(dataset.get("file"))]
         guard = OutputGuard("predict", [output], [options.input, *options.models, *label_files], options.overwrite)
-    on_batch = None
+    write_heatmaps = None
     if options.heatmaps:
         from coral_lightning.inference.heatmaps import HeatmapWriter
 
-        on_batch = HeatmapWriter(predictor, Path(options.heatmaps), Path(options.input), options.overwrite)
+        write_heatmaps = HeatmapWriter(predictor, Path(options.heatmaps), Path(options.input), options.overwrite)
     finds_faces = options.faces or bool(options.faces_like)
     framer = predictor.framer(options.faces_like, options.landmarks) if finds_faces else False
     say(f"This model can only output {predictor.scale}.")
@@ -64,15 +65,17 @@ def predict(config: DictConfig) -> None:
         say(problem)
 
     columns = predictor.columns(options.probabilities, finds_faces)
-    error, unfamiliar = map(columns.index, ("error", "unfamiliar"))
     tally: Counter[str] = Counter()
 
     def rows() -> Iterator[list[Any]]:
         with progress_bar("Predicting", None, disable=output is None) as progress:
-            for row in predictor.stream(images, options.level, options.probabilities, framer, on_batch):
-                tally["failed" if row[error] else "unfamiliar" if row[unfamiliar] else "ordinary"] += 1
-                progress.update()
-                yield row
+            for batch, predictions in predictor.batches(images, options.level, framer):
+                if write_heatmaps and predictions:
+                    write_heatmaps([item for item in batch if not item.error])
+                for row in rows_of(batch, predictions, columns):
+                    tally["failed" if row["error"] else "unfamiliar" if row["unfamiliar"] else "ordinary"] += 1
+                    progress.update()
+                    yield row
 
     if output:
         with guard.writing(output) as file:

@@ -1,20 +1,22 @@
-"""The training configuration, with the value of each key that neither `conf/` nor a stored run sets.
+"""The keys of `train`, with their types and defaults. docs/configuration.md explains each one.
 
-None marks what `training/recipes.py` or `training/plan.py` chooses. docs/configuration.md explains the keys.
+None marks a key that the user has left open, and that `training/plan.py` decides. Any other value counts as given,
+whether it came from the command line, a YAML file or Python.
 """
 
-import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
 
 def as_list(value: Any) -> list[Any]:
-    """For keys that take one value or a list of them."""
+    """The values of a key that takes either one value or a list of them."""
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-@dataclass
+@dataclass(frozen=True)
 class AugmentSettings:
+    """How training images are varied."""
+
     flip: bool = False
     flip_vertical: bool = False
     shift: float = 0.0  # share of the width, either way
@@ -24,14 +26,17 @@ class AugmentSettings:
     erase: float = 0.0  # chance of blanking one rectangle
 
 
-@dataclass
+@dataclass(frozen=True)
 class DatasetSettings:
-    name: str | None = None  # which reader in data/read
+    """Where the images are, how to read their labels, and how to split them."""
+
+    name: str | None = None  # of the reader
     root: str | None = None
     splits: str | None = None
     paper_ages: bool = False
 
     pattern: str | None = None  # reads {label}, {group} and {split} from each path
+    regex: str | None = None  # does the same with named groups
     ignore: Any = None  # globs of files and folders to leave out
     exclude: Any = None  # labels to leave out
     groups: str = "auto"
@@ -48,12 +53,13 @@ class DatasetSettings:
     skip_bad: bool = False
     count: int = 1500  # synthetic images to draw
 
+    resplit: bool = False
     test_share: float = 0.2
-    val_share: float = 0.1
+    val_share: float | None = None
     folds: int = 5
     fold: int | None = None
 
-    margin: bool = False  # store images 16/15 of `image_size` and crop them
+    margin: bool = False  # store images 16/15 as large as `image_size`, and crop them
     window: list[float] | None = None  # central share of the width and height to keep
     white_level: float | None = None
     faces: bool = False
@@ -61,54 +67,76 @@ class DatasetSettings:
     augment: AugmentSettings = field(default_factory=AugmentSettings)
 
 
-# The keys that only some built-in readers read, and those readers.
 FACE_SET_NAMES = ("utkface", "morph2", "afad", "cacd")
+# The keys that only some built-in readers use, and those readers.
 READERS_OF_KEY = {
     **dict.fromkeys(["file", "sheet", "path_column", "label_column", "group_column", "split_column"], ("table",)),
     **dict.fromkeys(["splits", "paper_ages"], FACE_SET_NAMES),
-    "pattern": ("folder", "table"),
+    **dict.fromkeys(["pattern", "regex"], ("folder", "table")),
     "count": ("synthetic",),
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class BackboneSettings:
+    """The network that turns pixels into features, and how it is best trained."""
+
     name: str | None = None
-    pretrained: Any = True
-    normalize: bool = True
+    follows_recipe: bool = False  # whether the experiment's usual backbone fills in the keys that are left open
+    pretrained: Any = None
+    normalize: bool | None = None
     zero_init_residual: bool = True
-    image_size: int | None = 120
+    image_size: int | None = None
     stages: int | None = None  # keep only the first ones
     frozen: int | None = None  # pretrained stages that are not trained
-    frozen_depthwise: bool | None = None  # nor are the pretrained filters that each see one channel
-    lr: float | None = None  # at batch 256, from pretrained weights
+    frozen_depthwise: bool | None = None  # whether the filters that each see one channel stay as pretrained
+    lr: float | None = None  # learning rate at batch 256, from pretrained weights
     head_lr_factor: float | None = None
     scratch_lr: float | None = 2e-3
 
 
-@dataclass
+@dataclass(frozen=True)
 class HeadSettings:
-    name: str = "coral"
-    ordered: bool = True  # CORAL only
+    """The layer that turns features into a distribution over the ranks."""
+
+    name: str | None = None
+    ordered: bool | None = None  # for CORAL only
     start_from_labels: bool = True
     refit: bool = True
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimizerSettings:
+    """The learning rate, its schedule, and the length of training."""
+
     lr: float | None = None
     weight_decay: float = 0.05
     bias_lr_factor: float = 10.0
     schedule: str = "linear"
     warmup: float = 0.15
-    replans: Any = None  # a time budget's record: at each [step, end] the rate stopped falling towards that end
+    replans: Any = None  # each [step, end] at which a time budget stopped lowering the learning rate towards that end
     average: float | None = None  # decay of the moving average of the weights; 0 for none
-    epochs: int | None = 10  # when trainer.max_epochs is not set
-    min_steps: int | None = 300
+    epochs: int | None = None  # used when trainer.max_epochs is not set
+    min_steps: int | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
+class RecipeDefaults:
+    """What an experiment uses where nothing else decides. A key, a parent model or a time budget takes precedence."""
+
+    backbone: str | None = None  # a file in conf/backbone
+    image_size: int | None = None
+    batch_size: int | None = None
+    epochs: int | None = None
+    min_steps: int | None = None
+    synthetic_images: int = 1500
+    paper_ages: bool = False
+
+
+@dataclass(frozen=True)
 class TrainSettings:
+    """All the keys of one run."""
+
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
     head: HeadSettings = field(default_factory=HeadSettings)
@@ -119,16 +147,18 @@ class TrainSettings:
     plugins: list[str] = field(default_factory=list)
 
     recipe: str = "default"
-    command: str = ""  # filled in when a run starts
+    unless_given: RecipeDefaults = field(default_factory=RecipeDefaults)
+    command: str = ""  # as the user typed it, for the report
     seed: int = 0
     resume: str | None = None
     init: str | None = None
     overwrite: bool = False
     time_budget: float | None = None
-    image_size: int | None = 120
+    estimated_steps: int | None = None  # a time budget's first guess, which stands until the run has timed itself
+    image_size: int | None = None
     batch_size: int | None = None
     fill_last_batch: bool = True
-    augment: Any = True  # or false, or "light"
+    augment: Any = None  # true, false or "light"
     acceleration: str = "auto"
     seconds_between_saves: float | None = None
 
@@ -137,7 +167,3 @@ class TrainSettings:
     cost: str = "absolute"
     decoding: str = "head"
     embed_images: bool = False
-
-    def is_given(self, *keys: str) -> bool:
-        """Whether the command names one of these keys itself."""
-        return any(part.partition("=")[0].lstrip("+") in keys for part in shlex.split(self.command))

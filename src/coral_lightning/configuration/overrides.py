@@ -22,7 +22,7 @@ from coral_lightning.settings import TrainSettings
 
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
 _TEXT_KEYS = {"input", "output", "model", "runs", "resume", "init", "heatmaps", "faces_like"}
-_TEXT_KEYS |= {"root", "file", "splits", "sheet", "dir", "pattern", "path_column"}
+_TEXT_KEYS |= {"root", "file", "splits", "sheet", "dir", "pattern", "path_column", "label_column"}
 _LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|(?:[(\[][^()\[\]]*[)\]]|[^,])+)\s*(?:,|$)""")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout keeps it at the top.
@@ -30,9 +30,9 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 
 def prepare_overrides(command: str, schema: type, overrides: Sequence[str], folders: Sequence[str] = ()) -> list[str]:
-    """Quote them, and tell Hydra of the schema and of plugins' names that have no file in `conf/` or `folders`."""
+    """Quote the overrides. Also give Hydra the schema, and the names from plugins that have no YAML file."""
     store = ConfigStore.instance()
-    store.store(f"{command}_schema", schema)
+    store.store(f"{'train' if command == 'check' else command}_schema", _writable(OmegaConf.structured(schema)))
     given = dict(override.partition("=")[::2] for override in overrides)
     for group, registry in (("head", HEADS), ("backbone", BACKBONES), ("dataset", READERS)):
         for name in given.get(group, "").split(","):
@@ -40,6 +40,15 @@ def prepare_overrides(command: str, schema: type, overrides: Sequence[str], fold
             if name.isidentifier() and (name in registry or "plugins" in given) and not has_file:
                 store.store(name, {"name": name}, group)
     return list(map(quoted, overrides))
+
+
+def _writable(config: DictConfig) -> DictConfig:
+    """The settings are frozen, but Hydra must be able to apply overrides to their schema."""
+    OmegaConf.set_readonly(config, None)
+    for _, part in config.items_ex(resolve=False):
+        if isinstance(part, DictConfig):
+            _writable(part)
+    return config
 
 
 def quoted(override: str) -> str:
@@ -52,7 +61,8 @@ def quoted(override: str) -> str:
     # The folder 2024_01_15 would become the number 20240115, and "Smith, J" a sweep.
     is_text = key.rpartition(".")[2] in _TEXT_KEYS and not value.startswith(("'", '"', "[")) and "${" not in value
     is_number = re.fullmatch(r"[\d_.e+-]+", value) and not key.endswith("column")
-    if is_text and (is_number or ", " in value or "{" in value):
+    is_regex = key.endswith("dataset.regex") and not value.startswith(("'", '"')) and value != "null"
+    if is_regex or (is_text and (is_number or ", " in value or "{" in value)):
         return f"{key}={hydra_value(value)}"
     try:
         OverridesParser.create().parse_overrides([override])
@@ -94,7 +104,7 @@ def explain_config(error: Exception, command: str, schema: type) -> str:
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         keys = {*_keys(OmegaConf.to_container(OmegaConf.structured(schema)))}
         keys |= {*_keys(OmegaConf.to_container(OmegaConf.load(CONF / f"{command}.yaml")))}
-        keys |= {group.name for group in CONF.iterdir() if group.is_dir() and command == "train"}
+        keys |= {group.name for group in CONF.iterdir() if group.is_dir() and command in ("train", "check")}
         near = [key for key in sorted(keys) if key.endswith(f".{unknown[1]}") and not key.startswith("hydra")]
         near = near or difflib.get_close_matches(unknown[1], keys - {unknown[1]}, n=1)
         return f"{command} has no key {unknown[1]}. " + (f"Did you mean {near[0]}? " if near else "") + see_help
@@ -110,7 +120,7 @@ def _keys(config: Any, prefix: str = "") -> Iterator[str]:
 
 
 def data_overrides(data: object, overrides: Sequence[str]) -> list[str]:
-    """With the keys in front that name `data`: a folder, a table's file, or a DataFrame of paths from here."""
+    """The overrides, preceded by the keys that name `data`: a folder, a table's file or a DataFrame."""
     if data is None:
         return list(overrides)
     if isinstance(data, str | os.PathLike):

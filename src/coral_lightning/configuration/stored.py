@@ -3,33 +3,38 @@
 import os
 import shlex
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from coral_lightning.errors import UserError
-from coral_lightning.settings import FACE_SET_NAMES, READERS_OF_KEY, DatasetSettings, TrainSettings
+from coral_lightning.plugins import READERS
+from coral_lightning.settings import READERS_OF_KEY, DatasetSettings, TrainSettings, as_list
 
 _PATH_KEYS = ("dataset.root", "dataset.file", "dataset.splits", "backbone.pretrained", "cost", "init")
-_MAY_CHANGE_ON_RESUME = (*_PATH_KEYS[:3], "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "plugins")
+_MAY_CHANGE_ON_RESUME = (
+    *(f"dataset.{key}" for key in ("root", "file", "splits", "ignore", "pattern", "regex")),
+    *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes")),
+    "plugins",
+)
 _GROUP_NAMES = {"dataset": "dataset.name", "backbone": "backbone.name", "head": "head.name", "experiment": "recipe"}
-_BUILT_IN_READERS = ("folder", "table", "synthetic", *FACE_SET_NAMES)
-_SET_BY_EXPERIMENTS = ("count", "paper_ages")
 
 
 def command_line(command: str, overrides: Sequence[str]) -> str:
     return shlex.join(["python", "-m", f"coral_lightning.{command}", *overrides])
 
 
-def new_config(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
-    refuse_unread_keys(config.dataset, overrides)
+def new_config(config: DictConfig, overrides: Sequence[str], command: str = "train") -> dict[str, Any]:
+    """The configuration of a new run, as plain values."""
+    refuse_unread_keys(config.dataset)
     stored = cast(dict[str, Any], OmegaConf.to_container(with_absolute_paths(config), resolve=True))
-    return stored | {"command": command_line("train", overrides)}
+    return stored | {"command": command_line(command, overrides)}
 
 
 def resumed_config(stored: dict[str, Any], config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
-    """The stored configuration. The data may have moved and the devices may differ; nothing else may."""
+    """The stored configuration. Only the way to find the data and the devices may differ from it."""
     kept, given = OmegaConf.create(stored), with_absolute_paths(config)
     for override in overrides:
         key = override.partition("=")[0].lstrip("+~")
@@ -45,8 +50,8 @@ def resumed_config(stored: dict[str, Any], config: DictConfig, overrides: Sequen
 
 
 def settings_from(config: dict[str, Any]) -> TrainSettings:
-    """Keys that a stored run lacks take the defaults in `settings`. Its text is never interpolated again."""
-    parts = {name: config.get(name, {}) for name in ("dataset", "backbone", "head", "optimizer")}
+    """Typed settings from plain values. A key that is missing takes its default, and no text is interpolated."""
+    parts = {name: config.get(name, {}) for name in ("dataset", "backbone", "head", "optimizer", "unless_given")}
     defaults = TrainSettings()
     augment = type(defaults.dataset.augment)(**parts["dataset"].get("augment", {}))
     parts["dataset"] = parts["dataset"] | {"augment": augment}
@@ -66,12 +71,29 @@ def with_absolute_paths(config: DictConfig) -> DictConfig:
     return config
 
 
-def refuse_unread_keys(dataset: DictConfig, overrides: Sequence[str]) -> None:
-    """A key that the reader passes over would seem to have taken effect."""
-    given = {override.partition("=")[0].lstrip("+") for override in overrides}
+def without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy that may be shared. Each path is cut down to its last name, and the command is left out."""
+    shared: dict[str, Any] = deepcopy(config) | {"command": "", "resume": None, "logger": {}, "callbacks": {}}
+    for key in _PATH_KEYS:
+        section, _, name = key.rpartition(".")
+        part = shared[section] if section else shared
+        if isinstance(part[name], str | list):
+            part[name] = ", ".join(Path(path).name for path in as_list(part[name]))
+    return shared
+
+
+def require_dataset(config: DictConfig) -> None:
+    if config.dataset.name is None:
+        raise UserError(
+            "Choose the data with dataset=NAME: folder, table, utkface, morph2, afad, cacd or synthetic. "
+            "For a first try: experiment=demo"
+        )
+
+
+def refuse_unread_keys(dataset: DictConfig) -> None:
+    """A key that the reader ignores would seem to have taken effect."""
     for key, readers in READERS_OF_KEY.items():
         is_set = dataset[key] not in (getattr(DatasetSettings, key), None)
-        is_meant = is_set and (key not in _SET_BY_EXPERIMENTS or f"dataset.{key}" in given)
-        if is_meant and dataset.name in _BUILT_IN_READERS and dataset.name not in readers:
+        if is_set and dataset.name in READERS.built_in and dataset.name not in readers:
             hint = " In a folder, 'dataset.pattern={label}/{group}/*' names the groups." * (key == "group_column")
             raise UserError(f"dataset={dataset.name} does not read dataset.{key}; {' and '.join(readers)} would.{hint}")

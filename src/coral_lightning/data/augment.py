@@ -6,27 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from coral_lightning.errors import UserError, require_choice
 from coral_lightning.settings import AugmentSettings
 
 DRAWS_PER_IMAGE = 14
 _GREY = (0.299, 0.587, 0.114)
-
-
-def check_augment(settings: AugmentSettings) -> None:
-    shares = {name: getattr(settings, name) for name in ("shift", "min_scale", "colour", "erase")}
-    for name, share in shares.items():
-        if not 0 <= share <= 1 or (name == "min_scale" and share == 0):
-            raise UserError(f"dataset.augment.{name}={share} must be a share between 0 and 1.")
-
-
-def chosen_augmentation(settings: AugmentSettings, switch: object) -> AugmentSettings:
-    """`light` keeps the mirrors and the shift, which is all that pays in a run of an epoch or two."""
-    check_augment(settings)
-    require_choice("augment", str(switch).lower(), ["true", "false", "light"])
-    if switch == "light":
-        return AugmentSettings(settings.flip, settings.flip_vertical, settings.shift)
-    return settings if switch else AugmentSettings()
 
 
 def augment(pixels: Tensor, draws: Tensor, size: int, settings: AugmentSettings) -> Tensor:

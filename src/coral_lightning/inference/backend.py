@@ -1,6 +1,6 @@
 """What a predictor needs from whatever runs the model. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,32 +8,37 @@ import numpy as np
 
 from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.provenance import Provenance
-from coral_lightning.model.calibration.intervals import Calibration
+from coral_lightning.model.calibration.intervals import Intervals
 from coral_lightning.model.spec import ModelSpec
-from coral_lightning.ordinal.outputs import Outputs
+from coral_lightning.ordinal.predictions import Predictions
 
 
 @dataclass(frozen=True)
 class Description:
-    """Of one model or an ensemble. The lists have one entry per member."""
+    """What is known about one model or an ensemble. The lists have one entry for each member."""
 
     specs: list[ModelSpec]
     provenances: list[Provenance]
-    calibration: Calibration | None
+    intervals: Intervals | None
     flags_unfamiliar: bool
 
     @property
     def preprocessings(self) -> list[Preprocessing]:
-        """Each distinct one, once."""
+        """The distinct preprocessings of the members."""
         return list(dict.fromkeys(spec.preprocessing for spec in self.specs))
 
 
 class Backend(Protocol):
+    """Runs a model on batches of pixels."""
+
     description: Description
     batch_size: int
 
-    def run(self, crops: Mapping[Preprocessing, np.ndarray], thresholds: np.ndarray) -> Outputs:
-        """From uint8 batches, one for each of the description's preprocessings."""
+    def run(self, crops: Mapping[Preprocessing, np.ndarray]) -> Sequence[np.ndarray]:
+        """From one uint8 batch for each preprocessing to the arrays that `OUTPUTS` names."""
+
+    def validation_predictions(self) -> Predictions | None:
+        """The predictions for the validation images, if the model keeps them."""
 
 
 def inference_batch_size(device_type: str, image_size: int) -> int:

@@ -1,127 +1,130 @@
 """Running a model over labelled images. Training scores its test split through the same code."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from coral_lightning.data.prepare import label_conflicts, load_images, with_units
-from coral_lightning.data.provenance import Provenance
-from coral_lightning.data.read.face_sets import FACE_SETS
-from coral_lightning.data.read.labels import label_key, label_values, scale_from_ranks
+from coral_lightning.data.dataset import Dataset
+from coral_lightning.data.findings import summarise
+from coral_lightning.data.prepare import load_dataset
+from coral_lightning.data.read.labels import label_key, refuse_codes, scale_from_ranks
 from coral_lightning.data.read.names import SPLITS
 from coral_lightning.data.read.readers import read_source
-from coral_lightning.data.read.source import ATTRIBUTE, Source
-from coral_lightning.errors import UserError, require_choice
+from coral_lightning.data.read.source import Source
+from coral_lightning.data.split.keys import is_id_column
+from coral_lightning.errors import UserError, listing, require_choice
+from coral_lightning.inference.own_data import own_test_set
 from coral_lightning.inference.predictor import Predictor
+from coral_lightning.model.calibration.intervals import with_intervals
 from coral_lightning.ordinal.costs import named_cost
-from coral_lightning.ordinal.outputs import Outputs
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
+from coral_lightning.scoring.metrics import confidence_intervals, headline_metrics
 from coral_lightning.scoring.scores import score
-from coral_lightning.settings import DatasetSettings
-from coral_lightning.system.digests import text_digests
+from coral_lightning.settings import FACE_SET_NAMES, DatasetSettings
+from coral_lightning.system.parallel import chunks
 from coral_lightning.system.progress import progress_bar
 
-_MOST_VALUES_UNASKED = 20
+_MOST_VALUES_UNASKED = 20  # a column with more values breaks the metrics down only if `by` names it
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `evaluate`. The paths of the predictions start from `root`."""
+
     root: Path
     predictions: Predictions
     metrics: dict[str, Any]
 
 
 def evaluate(
-    predictor: Predictor, dataset: DatasetSettings, split: str, level: float, by: Sequence[str] | None
+    predictor: Predictor, settings: DatasetSettings, split: str, level: float, by: Sequence[str] | None
 ) -> Evaluation:
-    """A dataset with no name is the model's own test split."""
+    """Score a model on the dataset that `settings` names, or on its own test split if they name none."""
     require_choice("split", split, ["auto", "all", *SPLITS])
-    description, is_own = predictor.description, dataset.name is None
-    origin = description.provenances[0]
-    source = _own_test_split(origin, dataset, split) if is_own else read_source(dataset)
-    notes = [] if is_own else list(source.notes)
-    scale = predictor.scale
-    if not scale.is_numeric and dataset.ranks is not None:
-        scale = _wider_words(scale, dataset.ranks)
-    table = source.table if is_own else _chosen_split(source.table, split, notes)
-    table = table.assign(value=label_values(table, scale, allow_other_numbers=True))
-    scale = scale.including(table["value"].to_numpy(), dataset.step or origin.dataset.get("step"))
+    origin, scale = predictor.description.provenances[0], predictor.scale
+    if not scale.is_numeric and settings.ranks is not None:
+        scale = _wider_words(scale, settings.ranks)
+    if settings.name is None:
+        if split not in ("auto", "test"):
+            raise UserError(f"split={split} needs dataset=... Without it, the model's own test split is scored.")
+        dataset = own_test_set(origin, settings, predictor.preprocessings[0], scale)
+    else:
+        source = _chosen_split(read_source(settings), split)
+        if scale.is_numeric and settings.ranks is None:
+            refuse_codes(source.table, settings.step, known=scale.values)
+        dataset = load_dataset(source, settings, predictor.preprocessings[0], scale, for_training=False)
+    dataset = replace(dataset, splits=np.full(len(dataset), "test", dtype=object))
+    data = summarise(dataset)
 
-    loaded = [load_images(source.root, table, steps, dataset.skip_bad) for steps in predictor.preprocessings]
-    usable, cache = loaded[0]
-    usable = usable.assign(rank=scale.indices(usable["value"].to_numpy()), split="test")
-    settings = own_settings(origin, dataset) if is_own else dataset
-    usable = with_units(usable, cache, settings, source.names_show_subjects, [])
-    trained_on, validated_on = np.zeros((2, len(usable)), dtype=bool)
-    for spec, provenance in zip(description.specs, description.provenances, strict=True):
-        digests = loaded[description.preprocessings.index(spec.preprocessing)][0]["digest"]
-        trained_on |= np.isin(digests, provenance.training_images)
-        validated_on |= np.isin(digests, provenance.validation_images)
+    rows, found = np.arange(len(dataset)), None
+    if settings.faces and settings.name not in FACE_SET_NAMES:  # the face sets come cropped
+        rows, found, skipped = _predict_faces(predictor, dataset, level, settings.skip_bad)
+        data |= {"skipped": data["skipped"] | skipped, "images": {"test": len(rows)}}
+    predictions = predict_rows(predictor, dataset, rows, level, by, found)
+    predictions = predictions.on_scale(scale.including(predictions.values, settings.step or origin.dataset.get("step")))
 
-    if is_own and (changed := int((~np.isin(usable["digest"], origin.test_images)).sum())):
-        notes.append(f"{changed:,} test images have changed since the model was trained.")
-    if shared := int((np.isin(text_digests(usable["group"]), origin.training_groups) & ~trained_on).sum()):
-        notes.append(f"Leak: {shared:,} new images belong to a group whose name also occurs in training.")
+    trained_on, validated_on, known_subject = (part[rows] for part in _met_before(predictor, dataset))
+    test = score_predictions(predictor, predictions, level, trained_on | validated_on | known_subject)
+    test |= {"trained_on": int(trained_on.sum()), "validated_on": int(validated_on.sum())}
+    notes, trained_name = data["notes"], origin.dataset.get("name")
+    if shared := (known_subject & ~trained_on & ~validated_on).sum():
+        notes.append(f"Leak: {shared:,} images show a subject whose name also occurs in training or validation.")
     if not origin.training_counts:
         notes.append("This checkpoint does not record its training data, so the baselines come from these labels.")
-    trained_name = origin.dataset.get("name")
-    if dataset.name in FACE_SETS and trained_name in FACE_SETS and dataset.name != trained_name:
-        notes.append(f"{dataset.name} frames faces differently from {trained_name}, which shifts ages.")
-
-    predictions = predict_cached(predictor, usable, scale, [(part.pixels, part.slots) for _, part in loaded], level, by)
-    test = score_predictions(predictor, predictions, level)
-    test |= {"trained_on": int(trained_on.sum()), "validated_on": int(validated_on.sum())}
-    data = {"images": {"test": len(usable)}, "leaks": {}, "conflicts": label_conflicts(usable)}
-    data |= {"skipped": cache.errors, "excluded": source.excluded, "notes": notes}
+    if settings.name in FACE_SET_NAMES and trained_name in FACE_SET_NAMES and settings.name != trained_name:
+        notes.append(f"{settings.name} frames faces differently from {trained_name}, which shifts ages.")
     predictions = replace(predictions, attributes=predictions.attributes | {"trained_on": trained_on.astype(str)})
-    return Evaluation(source.root, predictions, {"test": test, "val": score_validation(predictor, level), "data": data})
+    metrics = {"test": test, "val": score_validation(predictor, level), "data": data}
+    return Evaluation(dataset.images.root, predictions, metrics)
 
 
-def predict_cached(
+def predict_rows(
     predictor: Predictor,
-    table: pd.DataFrame,
-    scale: Scale,
-    caches: Sequence[tuple[np.ndarray, np.ndarray]],
+    dataset: Dataset,
+    rows: np.ndarray,
     level: float,
     by: Sequence[str] | None = None,
+    found: Predictions | None = None,
 ) -> Predictions:
-    """`caches` holds, for each of the predictor's preprocessings, the cached pixels and each row's slot in them."""
-    attributes, thresholds, size = _attributes(table, by), predictor.thresholds(level), predictor.backend.batch_size
-    batches = []
-    with progress_bar("Scoring", len(table)) as progress:
-        for start in range(0, len(table), size):
-            pairs = zip(predictor.preprocessings, caches, strict=True)
-            crops = [steps.centre(pixels[slots[start : start + size]]) for steps, (pixels, slots) in pairs]
-            batches.append(predictor.infer(crops, thresholds))
-            progress.update(len(crops[0]))
-    outputs = Outputs.join(batches)
-    return replace(
-        _on_scale(predictor, outputs, table["value"].to_numpy(), scale, level),
-        paths=table["path"].to_numpy(object),
-        groups=table["together"].to_numpy(object),
-        unfamiliar=outputs.unfamiliar if predictor.description.flags_unfamiliar else None,
-        attributes=attributes,
-    )
+    """Predictions for some rows of a dataset, with their labels. The model runs unless its results are `found`."""
+    attributes = _attributes(dataset, rows, by)
+    if found is None:
+        images, batches = [dataset.images.prepared_as(steps) for steps in predictor.preprocessings], []
+        cutoffs = predictor.cutoffs(level)
+        with progress_bar("Scoring", len(rows)) as progress:
+            for batch in map(np.array, chunks(rows, predictor.backend.batch_size)):
+                batches.append(predictor.infer([part.crops(batch) for part in images], cutoffs))
+                progress.update(len(batch))
+        found = Predictions.join(batches)
+    paths, values, groups = (part[rows] for part in (dataset.images.paths, dataset.target.values, dataset.groups))
+    return replace(found, paths=paths, values=values, groups=groups, attributes=attributes)
 
 
-def score_predictions(predictor: Predictor, predictions: Predictions, level: float) -> dict[str, Any]:
+def score_predictions(
+    predictor: Predictor, predictions: Predictions, level: float, leaks: np.ndarray | None = None
+) -> dict[str, Any]:
+    """One section of metrics.json. If `leaks` marks some images, the others are also scored apart, as `unseen`."""
     spec, scale, true = predictor.description.specs[0], predictions.scale, predictions.true
-    own = _own_ranks(predictor, scale)
+    own = np.array([scale.ranks.index(rank) for rank in predictor.scale.ranks])  # other labels may widen the scale
     counts, cost = np.zeros(len(scale)), np.full((len(scale), len(scale)), np.nan)
     if trained := predictor.description.provenances[0].training_counts:
         counts[own] = trained
-    else:  # a converted checkpoint; these labels' own constants are a harder baseline
+    else:  # for a converted checkpoint; the constants of these labels are a harder baseline
         counts += np.bincount(true, minlength=len(scale))
     if isinstance(spec.cost, str):
         cost[:, own] = named_cost(spec.cost, scale)[:, own]
     else:
         cost[np.ix_(own, own)] = spec.cost
     scores = score(predictions, counts, cost, spec.cost_name)
+    if leaks is not None and leaks.any():
+        unseen = predictions[~leaks]
+        scores["unseen"] = headline_metrics(unseen) | {"ci": confidence_intervals(unseen)} if len(unseen) else {"n": 0}
     return scores | {
         "level": level,
         "intervals": predictor.intervals,
@@ -131,80 +134,51 @@ def score_predictions(predictor: Predictor, predictions: Predictions, level: flo
 
 
 def score_validation(predictor: Predictor, level: float) -> dict[str, Any]:
-    """Only a checkpoint keeps its validation outputs."""
-    thresholds = predictor.thresholds(level)
-    stored = getattr(predictor.backend, "validation", lambda _: None)(thresholds)
-    if stored is None:
+    """The section `val` of metrics.json. Only a checkpoint keeps its validation outputs."""
+    if (found := predictor.backend.validation_predictions()) is None:
         return {"n": 0}
-    outputs, values = stored
-    return score_predictions(predictor, _on_scale(predictor, outputs, values, predictor.scale, level), level)
+    return score_predictions(predictor, with_intervals(found, predictor.cutoffs(level)), level)
 
 
-def own_settings(provenance: Provenance, given: DatasetSettings) -> DatasetSettings:
-    """The dataset that a model was trained on, with the keys that the user has changed, such as a new root."""
-    defaults, stored = asdict(DatasetSettings()), DatasetSettings(**provenance.dataset)
-    changed = {key: value for key, value in asdict(given).items() if value != defaults[key]}
-    if given.file and not given.root and stored.root == str(Path(str(stored.file)).parent):
-        changed["root"] = None  # the images lay beside the table, so they have moved with it
-    return replace(stored, **changed)
-
-
-def read_own_source(provenance: Provenance, given: DatasetSettings) -> Source:
-    if not len(provenance.test_paths):
-        raise UserError("This model does not record its data. Name the images with dataset=...")
-    settings = own_settings(provenance, given)
-    if not (settings.root or settings.file or settings.name == "synthetic"):
-        key = "dataset.file=FILE" if settings.name == "table" else "dataset.root=FOLDER"
+def _predict_faces(
+    predictor: Predictor, dataset: Dataset, level: float, skip_bad: bool
+) -> tuple[np.ndarray, Predictions, dict[str, str]]:
+    """The rows whose photo shows exactly one face, the predictions for them, and why each other photo is left out."""
+    files = [str(dataset.images.root / path) for path in dataset.images.paths]
+    parts = [part for _, part in predictor.batches(files, level, predictor.framer()) if part]
+    counts = Counter(file for part in parts for file in part.paths)
+    faces = np.array([counts[file] for file in files])
+    skipped = {dataset.images.paths[row]: f"{faces[row]} faces found" for row in np.flatnonzero(faces != 1)}
+    if skipped and (not skip_bad or len(skipped) == len(files)):
         raise UserError(
-            f"This model does not record where its data lies. Add {key}, or name other images with dataset=..."
+            f"With dataset.faces=true each photo must show one face, but {len(skipped):,} do not:\n"
+            f"{listing([': '.join(item) for item in skipped.items()])}\nLeave them out with dataset.skip_bad=true."
         )
-    return read_source(settings)
+    found, rows = Predictions.join(parts), np.flatnonzero(faces == 1)
+    return rows, found[np.searchsorted(found.paths, np.array(files, dtype=object)[rows])], skipped
 
 
-def _own_ranks(predictor: Predictor, scale: Scale) -> np.ndarray:
-    """Where the model's ranks lie on a scale that other labels have widened."""
-    return np.array([scale.ranks.index(rank) for rank in predictor.scale.ranks])
+def _met_before(predictor: Predictor, dataset: Dataset) -> np.ndarray:
+    """Three rows of flags: whether any member trained on each image, validated on it, or met its subject."""
+    met, description = np.zeros((3, len(dataset)), dtype=bool), predictor.description
+    for spec, provenance in zip(description.specs, description.provenances, strict=True):
+        steps = predictor.preprocessings[description.preprocessings.index(spec.preprocessing)]
+        digests = dataset.images.prepared_as(steps).digests
+        met[0] |= np.isin(digests, provenance.training_images)
+        met[1] |= np.isin(digests, provenance.validation_images)
+        met[2] |= (provenance.subjects_seen(dataset.subjects.key) != "") & dataset.subjects.are_known
+    return met
 
 
-def _on_scale(predictor: Predictor, outputs: Outputs, values: np.ndarray, scale: Scale, level: float) -> Predictions:
-    own, nameless = _own_ranks(predictor, scale), np.full(len(values), "", dtype=object)
-    probabilities = np.zeros((len(values), len(scale)), np.float32)
-    probabilities[:, own] = outputs.probabilities
-    return Predictions(
-        scale,
-        nameless,
-        values,
-        own[outputs.rank],
-        nameless,
-        bounds=None if predictor.interval_problem(level) else own[outputs.bounds],
-        probabilities=probabilities,
-        expected_error=outputs.expected_error,
-        inconsistencies=outputs.inconsistencies,
-    )
-
-
-def _own_test_split(provenance: Provenance, given: DatasetSettings, split: str) -> Source:
-    if split not in ("auto", "test"):
-        raise UserError(f"split={split} needs dataset=...; without it, the model's own test split is scored.")
-    source, wanted = read_own_source(provenance, given), provenance.test_paths
-    table = source.table[np.isin(text_digests(source.table["path"].tolist()), wanted)]
-    if len(table) < len(wanted):
-        raise UserError(
-            f"Only {len(table):,} of the model's {len(wanted):,} test images are under {source.root}. "
-            "Set dataset.root if they have moved, or name other images with dataset=..."
-        )
-    return replace(source, table=table)
-
-
-def _chosen_split(table: pd.DataFrame, split: str, notes: list[str]) -> pd.DataFrame:
-    if split == "auto":
-        split = "test" if (table["split"] == "test").any() else "all"
-    if split == "all":
-        return table
-    if not (table["split"] == split).any():
+def _chosen_split(source: Source, split: str) -> Source:
+    splits = source.table["split"]
+    if split == "all" or (split == "auto" and not (splits == "test").any()):
+        return source
+    split = "test" if split == "auto" else split
+    if not (splits == split).any():
         raise UserError(f"This dataset marks no images as {split}. Use split=all.")
-    notes.append(f"Scored the {split} split; split=all scores every image.")
-    return table[table["split"] == split]
+    note = f"Scored the {split} split; split=all scores every image."
+    return replace(source, table=source.table[splits == split], notes=[*source.notes, note])
 
 
 def _wider_words(scale: Scale, ranks: list[Any]) -> Scale:
@@ -215,17 +189,20 @@ def _wider_words(scale: Scale, ranks: list[Any]) -> Scale:
     return Scale(wider)
 
 
-def _attributes(table: pd.DataFrame, by: Sequence[str] | None) -> dict[str, np.ndarray]:
-    columns = {name.removeprefix(ATTRIBUTE): table[name].astype(str) for name in table if name.startswith(ATTRIBUTE)}
+def _attributes(dataset: Dataset, rows: np.ndarray, by: Sequence[str] | None) -> dict[str, np.ndarray]:
+    """The columns by which the metrics are broken down."""
+    columns = {name: pd.Series(column[rows], dtype=object) for name, column in dataset.attributes.items()}
     if by is None:
-        columns.pop("split", None)  # one that the run was told to ignore; beside the run's own it would mislead
-        most = min(_MOST_VALUES_UNASKED, len(table) // 2)
-        chosen = {name: column for name, column in columns.items() if 1 < column.nunique() <= most}
+        most = min(_MOST_VALUES_UNASKED, len(rows) // 2)
+        # Ids must not reach a report unasked, and a split column that the run ignored would mislead beside its own.
+        hidden = [name for name in columns if is_id_column(name) or repr(name) in dataset.subjects.key.description]
+        chosen = {name: cells for name, cells in columns.items() if 1 < cells.nunique() <= most}
+        chosen = {name: cells for name, cells in chosen.items() if name not in [*hidden, "split"]}
     else:
-        known = {"group": table["group"]} | {name.casefold(): column for name, column in columns.items()}
+        known = {"group": pd.Series(dataset.groups[rows])} | {name.casefold(): cells for name, cells in columns.items()}
         for name in by:
             require_choice("by", name.casefold(), list(known))
         chosen = {name: known[name.casefold()] for name in by}
     # "Male" and "male" are one value, under the spelling that comes first.
-    merged = {name: column.groupby(column.str.casefold()).transform("first") for name, column in chosen.items()}
-    return {name: column.replace("", "unknown").to_numpy(object) for name, column in merged.items()}
+    merged = {name: cells.groupby(cells.str.casefold()).transform("first") for name, cells in chosen.items()}
+    return {name: cells.replace("", "unknown").to_numpy(object) for name, cells in merged.items()}

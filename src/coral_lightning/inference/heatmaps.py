@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from coral_lightning.errors import UserError
-from coral_lightning.inference.inputs import Loaded
+from coral_lightning.inference.inputs import Loaded, stacked_crops
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.inference.torch_backend import TorchBackend
 from coral_lightning.model.backbones import stage_names
@@ -73,8 +73,7 @@ class HeatmapWriter:
             raise UserError("heatmaps must lie outside input, or they would be read as images the next time.")
 
     def __call__(self, items: list[Loaded]) -> None:
-        crops = [np.stack(batch) for batch in zip(*(item.crops for item in items), strict=True)]
-        for item, picture in zip(items, draw_heatmaps(self.predictor, crops), strict=True):
+        for item, picture in zip(items, draw_heatmaps(self.predictor, stacked_crops(items)), strict=True):
             path = Path(os.path.abspath(item.name))  # noqa: PTH100 (keeps links)
             name = str(path.relative_to(self.base if path.is_relative_to(self.base) else path.anchor))
             file = self.folder / f"{name.removesuffix('.png')}{f'.face{item.face[0]}' if item.face else ''}.png"

@@ -25,6 +25,8 @@ _CHUNK = 16
 
 
 class Loaded(NamedTuple):
+    """An image that is ready for the model, or the reason why it is not."""
+
     name: str
     crops: Sequence[np.ndarray] = ()  # one per preprocessing
     face: Sequence[int] = ()  # its number and box, in a whole photo
@@ -63,7 +65,9 @@ def load_inputs(
     images: ImageSource | Iterable[ImageSource],
     preprocessings: list[Preprocessing],
     framer: FaceFramer | None,
+    one_by_one: bool,
 ) -> Iterator[Loaded]:
+    """Decode and crop images in order. With `one_by_one`, none is asked for before the last has been passed on."""
     sources: Iterable[ImageSource]
     if isinstance(images, str | os.PathLike):
         sources = expand(images)
@@ -75,9 +79,17 @@ def load_inputs(
         sources = images
     work = partial(_load_chunk, preprocessings, framer)
     for on_disk, run in groupby(enumerate(sources), key=lambda item: isinstance(item[1], str | os.PathLike)):
-        # Sending decoded images to another process would cost more than resizing them here.
-        for loaded in (parallel_map if on_disk else map)(work, chunks(run, 1 if framer else _CHUNK)):
+        # An image in memory is resized at once, since its source may use the same buffer for the next one.
+        is_parallel = on_disk and not one_by_one
+        for loaded in (parallel_map if is_parallel else map)(
+            work, chunks(run, _CHUNK if is_parallel and not framer else 1)
+        ):
             yield from loaded
+
+
+def stacked_crops(items: Sequence[Loaded]) -> list[np.ndarray]:
+    """One batch for each preprocessing."""
+    return [np.stack(crops) for crops in zip(*(item.crops for item in items), strict=True)]
 
 
 def _load_chunk(

@@ -2,10 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from coral_lightning.data.images.decoding import ImageSource
 from coral_lightning.errors import UserError, require_choice, require_extra
 from coral_lightning.faces.framing import FaceFramer, create_framer
 from coral_lightning.inference.backend import Backend
-from coral_lightning.inference.inputs import Loaded, load_inputs
-from coral_lightning.model.calibration.intervals import DEFAULT_LEVEL, images_needed
-from coral_lightning.ordinal.outputs import Outputs, exceedance
+from coral_lightning.inference.inputs import Loaded, load_inputs, stacked_crops
+from coral_lightning.model.calibration.intervals import DEFAULT_LEVEL, subjects_needed, with_intervals
+from coral_lightning.ordinal.predictions import FACE_COLUMNS, Predictions, Row, probability_columns
 from coral_lightning.plugins import import_plugins
 from coral_lightning.system.parallel import chunks
 
@@ -27,7 +27,19 @@ Images = ImageSource | Iterable[ImageSource]
 
 
 class Predictor:
-    """Made by `load`. `scale.ranks` are the only labels that it can give."""
+    """A model that is ready to label images. `load` makes one, and so does `Run.predictor`.
+
+    Attributes:
+        scale: The ordered labels. `scale.ranks` lists the only labels that the model can give.
+
+    Example:
+        >>> from coral_lightning import fit
+        >>> run = fit("experiment=smoke")  # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Test, 60 images ...
+        >>> run.predictor.scale.ranks
+        (1, 2, 3, 4, 5, 6, 7, 8, 9, 10)
+    """
 
     def __init__(self, backend: Backend, intervals: str = "overall", white_level: float | None = None) -> None:
         require_choice("intervals", intervals, ["overall", "per_rank"])
@@ -42,24 +54,38 @@ class Predictor:
         probabilities: bool = False,
         faces: bool | FaceFramer = False,
     ) -> "pd.DataFrame":
-        """One row per image, in order, or with `faces` one per face. An unreadable image's row has an `error`."""
+        """Label images, and return a table.
+
+        Args:
+            images: The path of an image, a folder or a table, or a glob. Or one image or any iterable of images, each
+                as a path, the bytes of a file, a PIL image, or a uint8 RGB array of (height, width, 3).
+            level: The share of images whose true label should lie between `lower` and `upper`.
+            probabilities: Whether to add the columns `p_RANK` and `p_above_RANK`.
+            faces: Whether to find and frame the faces in whole photos. Each face then gets its own row.
+
+        Returns:
+            A DataFrame with a row for each image, in order. Its columns are `path`, `prediction`, `lower`, `upper`,
+            `error`, `unfamiliar` and `expected_error`. If an image cannot be read, `error` says why.
+
+        Example:
+            >>> import numpy as np
+            >>> from coral_lightning import fit
+            >>> run = fit("experiment=smoke")  # doctest: +ELLIPSIS
+            <BLANKLINE>
+            Test, 60 images ...
+            >>> table = run.predictor.predict([np.zeros((64, 64, 3), np.uint8), "missing.png"])
+            >>> table["unfamiliar"].tolist(), table["error"].tolist()
+            ([True, None], ['', 'missing'])
+        """
         import pandas as pd
 
         for problem in self.problems(level):
             warnings.warn(problem, stacklevel=2)
-        rows = list(self.stream(images, level, probabilities, faces))
         columns = self.columns(probabilities, bool(faces))
+        rows = [row for batch in self.batches(images, level, faces) for row in rows_of(*batch, columns)]
         table = pd.DataFrame([row[1:] for row in rows], columns=columns[1:])
         table.insert(0, "path", pd.Series([row[0] for row in rows], dtype=object))  # any file name fits in an object
         return table
-
-    def columns(self, probabilities: bool = False, faces: bool = False) -> list[str]:
-        names = ["path", "prediction", "lower", "upper", "error"]
-        if faces:
-            names += ["face", "left", "top", "right", "bottom"]
-        if probabilities:
-            names += [f"p_{rank}" for rank in self.scale.ranks] + [f"p_above_{rank}" for rank in self.scale.ranks[:-1]]
-        return [*names, "unfamiliar", "expected_error"]
 
     def stream(
         self,
@@ -67,63 +93,95 @@ class Predictor:
         level: float = DEFAULT_LEVEL,
         probabilities: bool = False,
         faces: bool | FaceFramer = False,
-        on_batch: Callable[[list[Loaded]], None] | None = None,
-    ) -> Iterator[list[Any]]:
-        """The rows of `predict`, as they are ready. Memory does not grow with the number of images."""
-        framer = self.framer() if faces is True else faces or None
-        width, thresholds = len(self.columns(probabilities, bool(framer))), self.thresholds(level)
-        for batch in chunks(load_inputs(images, self.preprocessings, framer), self.backend.batch_size):
-            usable = [item for item in batch if not item.error]
-            rows = self._rows(usable, thresholds, probabilities)
-            if on_batch and usable:
-                on_batch(usable)
-            for item in batch:
-                yield [item.name, None, None, None, item.error] + [None] * (width - 5) if item.error else next(rows)
+    ) -> Iterator[Row]:
+        """Label images as they come. Memory does not grow with their number, and pandas is not needed.
+
+        A source with no length, such as a generator, may be a live camera. Each of its images is therefore answered
+        before the next one is asked for. A list or a folder is labelled in batches, which is quicker.
+
+        Args:
+            images: As for `predict`.
+            level: As for `predict`.
+            probabilities: As for `predict`.
+            faces: As for `predict`.
+
+        Yields:
+            The rows of `predict`. Read a value as `row.prediction`, `row["p_above_2"]` or `row[1]`.
+
+        Example:
+            >>> import numpy as np
+            >>> from coral_lightning import fit
+            >>> run = fit("experiment=smoke")  # doctest: +ELLIPSIS
+            <BLANKLINE>
+            Test, 60 images ...
+            >>> camera = (np.zeros((64, 64, 3), np.uint8) for _ in range(2))
+            >>> for row in run.predictor.stream(camera):
+            ...     print(row.path, row.unfamiliar)
+            <image 0> True
+            <image 1> True
+        """
+        columns, is_live = (
+            self.columns(probabilities, bool(faces)),
+            isinstance(images, Iterable) and not isinstance(images, Sized),
+        )
+        for batch in self.batches(images, level, faces, one_by_one=is_live):
+            yield from rows_of(*batch, columns)
+
+    def columns(self, probabilities: bool = False, faces: bool = False) -> list[str]:
+        """The names of the columns that `predict` and `stream` give with these options."""
+        added = [*(FACE_COLUMNS if faces else ()), *(probability_columns(self.scale) if probabilities else ())]
+        return ["path", "prediction", "lower", "upper", "error", *added, "unfamiliar", "expected_error"]
+
+    def batches(
+        self, images: Images, level: float, faces: bool | FaceFramer, one_by_one: bool = False
+    ) -> Iterator[tuple[list[Loaded], Predictions | None]]:
+        """Each batch of loaded images, with the predictions for those that could be read."""
+        framer, cutoffs = self.framer() if faces is True else faces or None, self.cutoffs(level)
+        loaded = load_inputs(images, self.preprocessings, framer, one_by_one)
+        for batch in chunks(loaded, 1 if one_by_one else self.backend.batch_size):
+            if not (usable := [item for item in batch if not item.error]):
+                yield batch, None
+                continue
+            found = self.infer(stacked_crops(usable), cutoffs)
+            boxes = dict(zip(FACE_COLUMNS, np.array([item.face for item in usable]).T, strict=False))
+            yield batch, replace(found, paths=np.array([item.name for item in usable], object), attributes=boxes)
 
     def framer(self, like: str | None = None, landmarks: str | None = None) -> FaceFramer:
-        """Finds faces in whole photos and frames them as in training, or as in the images under `like`."""
+        """Finds faces in whole photos. It frames them as in training, or as in the images in the folder `like`."""
         return create_framer([spec.framing for spec in self.description.specs], like, landmarks)
 
-    def infer(self, crops: Sequence[np.ndarray], thresholds: np.ndarray | None) -> Outputs:
-        """From one uint8 batch for each of `preprocessings`."""
+    def infer(self, crops: Sequence[np.ndarray], cutoffs: np.ndarray | None) -> Predictions:
+        """Run the model on one uint8 batch for each of `preprocessings`."""
         batches = dict(zip(self.description.preprocessings, map(np.ascontiguousarray, crops), strict=True))
-        return self.backend.run(batches, np.zeros(len(self.scale), np.float32) if thresholds is None else thresholds)
+        found = Predictions.of(self.scale, self.backend.run(batches), self.description.flags_unfamiliar)
+        return with_intervals(found, cutoffs)
 
-    def thresholds(self, level: float) -> np.ndarray | None:
-        images_needed(level)  # refuses a level that is none, even for a model with no intervals
-        calibration = self.description.calibration
-        return calibration.thresholds(len(self.scale), level, self.intervals) if calibration else None
-
-    def interval_problem(self, level: float) -> str | None:
-        """Why there is no interval at this level, if there is none."""
-        needed, calibration = images_needed(level), self.description.calibration
-        if calibration is None:
-            is_single = len(self.description.specs) == 1
-            reason = "the model was not validated" if is_single else "the models share no validation split"
-            return f"No intervals: {reason}."
-        if (count := len(calibration.scores)) < needed:
-            return f"No {100 * level:g}% intervals: they need {needed} validation images; there are {count}."
-        return None
+    def cutoffs(self, level: float) -> np.ndarray | None:
+        """The cutoffs of the intervals at this level, or None if the model cannot give intervals."""
+        subjects_needed(level)  # refuses a level outside 0 to 1, even for a model with no intervals
+        known = self.description.intervals
+        return known.cutoffs(len(self.scale), level, self.intervals) if known else None
 
     def problems(self, level: float) -> list[str]:
-        """What this model cannot tell."""
-        no_flag = "This model was stored without the check for unfamiliar images, so `unfamiliar` is empty."
-        return [*filter(None, [self.interval_problem(level)]), *[no_flag] * (not self.description.flags_unfamiliar)]
+        """Sentences on what this model cannot tell."""
+        description, problems = self.description, []
+        if description.intervals is None:
+            reason = (
+                "the model was not validated" if len(description.specs) == 1 else "the models share no validation split"
+            )
+            problems.append(f"No intervals: {reason}.")
+        elif problem := description.intervals.problem(level):
+            problems.append(problem)
+        if not description.flags_unfamiliar:
+            problems.append("This model was stored without the check for unfamiliar images, so `unfamiliar` is empty.")
+        return problems
 
-    def _rows(self, items: list[Loaded], thresholds: np.ndarray | None, probabilities: bool) -> Iterator[list[Any]]:
-        outputs = self.infer(
-            [np.stack(crops) for crops in zip(*(item.crops for item in items), strict=True)], thresholds
-        )
-        unknown = [None] * len(items)
-        lower, upper = (unknown, unknown) if thresholds is None else map(self.scale.labels, outputs.bounds.T)
-        shares = np.zeros((len(items), 0))
-        if probabilities:
-            shares = np.hstack([outputs.probabilities.astype(float).round(7), exceedance(outputs.probabilities)])
-        flags = outputs.unfamiliar.tolist() if self.description.flags_unfamiliar else unknown
-        expected = outputs.expected_error.astype(float).round(6).tolist()
-        columns = self.scale.labels(outputs.rank), lower, upper, shares.tolist(), flags, expected
-        for item, rank, low, high, chances, flag, error in zip(items, *columns, strict=True):
-            yield [item.name, rank, low, high, "", *item.face, *chances, flag, error]
+
+def rows_of(batch: list[Loaded], predictions: Predictions | None, columns: Sequence[str]) -> Iterator[Row]:
+    """The rows of one of `Predictor.batches`. An image that could not be read has only its path and its error."""
+    rows = predictions.rows(columns) if predictions else iter(())
+    for item in batch:
+        yield Row(dict.fromkeys(columns) | {"path": item.name, "error": item.error}) if item.error else next(rows)
 
 
 def load(
@@ -136,7 +194,34 @@ def load(
     white_level: float | None = None,
     plugins: Iterable[str] = (),
 ) -> Predictor:
-    """Open a run directory, a checkpoint or an ONNX file; or a list of the first two, as an ensemble."""
+    """Open a trained model for prediction.
+
+    Args:
+        model: A run directory, a checkpoint or an ONNX file. A list of run directories or checkpoints is an ensemble.
+        device: "auto", "cpu", or a GPU such as "cuda:1".
+        precision: "fp32", "bf16", or "auto" for bf16 where the hardware has it.
+        flip: Whether to average with the mirrored image. Use it only if a mirror does not change the label.
+        decoding: "head" for the head's own rule, or "least_cost". The default is as in training.
+        intervals: "overall", or "per_rank" to cover rare ranks as often as common ones.
+        white_level: The value that counts as white in images of more than 8 bits. The default is the model's.
+        plugins: Modules to import first, if the model uses your own head or backbone.
+
+    Returns:
+        A `Predictor`, whose methods `predict` and `stream` label images.
+
+    Raises:
+        UserError: If the model cannot be opened. The message says what to do.
+
+    Example:
+        >>> import numpy as np
+        >>> from coral_lightning import fit, load
+        >>> run = fit("experiment=smoke")  # doctest: +ELLIPSIS
+        <BLANKLINE>
+        Test, 60 images ...
+        >>> predictor = load(run.path, device="cpu")
+        >>> list(predictor.predict(np.zeros((64, 64, 3), np.uint8)))
+        ['path', 'prediction', 'lower', 'upper', 'error', 'unfamiliar', 'expected_error']
+    """
     paths = [Path(path).expanduser() for path in ([model] if isinstance(model, str | os.PathLike) else model)]
     if not paths:
         raise UserError("Give at least one model.")

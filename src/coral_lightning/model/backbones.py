@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from coral_lightning.errors import UserError
-from coral_lightning.model.architecture import Architecture
+from coral_lightning.model.spec import Architecture
 from coral_lightning.model.weight_files import load_weight_file
 from coral_lightning.plugins import BACKBONES
 

@@ -1,30 +1,29 @@
-"""From pixels to outputs in two modules. They run as they are in torch, and are exported into an ONNX file."""
+"""From pixels to predictions, in two modules. They run as they are in torch, and are exported into an ONNX file."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from coral_lightning.errors import UserError
-from coral_lightning.model.calibration.intervals import Calibration
 from coral_lightning.model.calibration.unfamiliar import watched_stages
 from coral_lightning.model.heads import count_inconsistencies, exceedance_of, median_rank
-from coral_lightning.model.model import Model, Validation
+from coral_lightning.model.model import Model
 from coral_lightning.model.network import as_positions
-from coral_lightning.model.plausibility import interval, plausibility
-from coral_lightning.ordinal.outputs import Outputs
+from coral_lightning.ordinal.predictions import OUTPUTS, Predictions
 
 
 class Encoder(nn.Module):
-    """One model's backbone: the costly half, which may run on a GPU or in INT8."""
+    """One model's backbone. This is the costly half, which may run on a GPU or in INT8."""
 
     def __init__(self, model: Model, flip: bool = False) -> None:
         super().__init__()
-        self.network, self.flip = model.network, flip
-        self.stages = model.familiarity.stages if model.familiarity else watched_stages(model.network.backbone)
+        self.network, self.flip, check = model.network, flip, model.calibration.unfamiliar
+        self.stages = check.stages if check else watched_stages(model.network.backbone)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        """The features (batch, views, m), then each watched stage's mean activations."""
+        """The features as (batch, views, m), followed by the mean activations of each watched stage."""
         with self.network.recording(self.stages, _mean_magnitude) as means:
             views = [self.network.features(pixels)]
         if self.flip:
@@ -33,14 +32,14 @@ class Encoder(nn.Module):
 
 
 def _mean_magnitude(output: Tensor) -> Tensor:
-    """Of each channel. Where no ReLU ends a stage, as in ConvNeXt, a signed mean would cancel."""
+    """One mean for each channel. Where no ReLU ends a stage, as in ConvNeXt, a signed mean would cancel."""
     output = output.abs()
     is_channels_first = output.ndim == 4 and output.shape[2] == output.shape[3]  # needs no transposed copy
     return (output.mean((2, 3)) if is_channels_first else as_positions(output).mean(1)).float()
 
 
 class Decoder(nn.Module):
-    """The heads of one model or an ensemble, and all that is read from them."""
+    """The heads of one model or an ensemble, and all that is computed from their logits."""
 
     def __init__(self, models: Sequence[Model]) -> None:
         super().__init__()
@@ -53,19 +52,19 @@ class Decoder(nn.Module):
         self.heads = nn.ModuleList(model.network.head for model in models)
         self.values = torch.tensor(self.scale.values - self.scale.values[0], dtype=torch.float32)
         self.cost = None if costs[0] is None else torch.tensor(costs[0], dtype=torch.float32)
-        self.flags_unfamiliar = all(model.familiarity for model in models)
+        self.flags_unfamiliar = all(model.calibration.unfamiliar for model in models)
 
-    def forward(self, encoded: Sequence[Sequence[Tensor]], thresholds: Tensor) -> Outputs:
-        """`encoded` holds what each model's encoder gave."""
-        logits, strangeness = [], []
+    def forward(self, encoded: Sequence[Sequence[Tensor]]) -> dict[str, Tensor]:
+        """From what each model's encoder gave to the tensors that `OUTPUTS` names."""
+        logits, distances = [], []
         for head, model, (features, *activations) in zip(self.heads, self.models, encoded, strict=True):
             logits.append(torch.stack([head(view) for view in features.unbind(1)]).mean(0))
-            if model.familiarity and self.flags_unfamiliar:
-                strangeness.append(model.familiarity.strangeness(torch.cat(activations, dim=1)))
-        return self.read(logits, thresholds, torch.stack(strangeness).mean(0) > 1 if strangeness else None)
+            if model.calibration.unfamiliar and self.flags_unfamiliar:
+                distances.append(model.calibration.unfamiliar.distance(torch.cat(activations, dim=1)))
+        return self.read(logits, torch.stack(distances).mean(0) > 1 if distances else None)
 
-    def read(self, logits: Sequence[Tensor], thresholds: Tensor | None = None, flags: Tensor | None = None) -> Outputs:
-        """Distributions are averaged, as the logits of different heads do not compare."""
+    def read(self, logits: Sequence[Tensor], flags: Tensor | None = None) -> dict[str, Tensor]:
+        """An ensemble averages its distributions, since the logits of different heads cannot be compared."""
         heads = [model.network.head for model in self.models]
         probabilities = torch.stack([head.distribution(part) for head, part in zip(heads, logits, strict=True)]).mean(0)
         if len(heads) == 1:
@@ -75,28 +74,21 @@ class Decoder(nn.Module):
         if self.cost is not None:
             rank = (probabilities @ self.cost).argmin(1)
         flags = torch.zeros_like(rank, dtype=torch.bool) if flags is None else flags
-        # The calibration does not hold for an unfamiliar image, so every rank stays possible.
-        least = torch.where(flags[:, None], 0.0, torch.zeros_like(self.values) if thresholds is None else thresholds)
-        bounds = torch.stack(interval(probabilities, rank, least), dim=1)
         expected_error = (probabilities * (self.values - self.values[rank][:, None]).abs()).sum(1)
-        return Outputs(rank, probabilities, bounds, flags, expected_error, count_inconsistencies(above))
+        outputs = rank, probabilities, flags, expected_error, count_inconsistencies(above)
+        return dict(zip(OUTPUTS, outputs, strict=True))
 
-    def validations(self) -> list[Validation]:
-        """Each model's, if all were validated on the same images; else none."""
-        stored = [model.validation for model in self.models if model.validation]
-        # Models with other image sizes have other digests, but equal splits still give equal fingerprints.
+    @torch.no_grad()
+    def validation_predictions(self) -> Predictions | None:
+        """The predictions for the validation images, or None unless all the models were validated on the same ones."""
+        stored = [model.calibration.validation for model in self.models if model.calibration.validation]
+        # Models with other image sizes have other digests of pixels, but equal splits still give equal fingerprints.
         splits = {tuple(map(model.provenance.fingerprints.get, ("paths", "split"))) for model in self.models}
         is_shared = len(stored) == len(self.models) and len(splits) == 1
-        return stored if is_shared and all(torch.equal(part.values, stored[0].values) for part in stored) else []
-
-    @torch.no_grad()
-    def calibration(self) -> Calibration | None:
-        if not (stored := self.validations()):
+        if not (is_shared and all(torch.equal(part.values, stored[0].values) for part in stored)):
             return None
-        outputs, true = self.read([part.logits for part in stored]), self.scale.indices(stored[0].values.numpy())
-        return Calibration(plausibility(outputs.probabilities, outputs.rank).numpy()[range(len(true)), true], true)
-
-    @torch.no_grad()
-    def errors(self, validation: Validation) -> Tensor:
-        """Of one model, in the scale's units."""
-        return torch.tensor(self.scale.values)[self.read([validation.logits]).rank] - validation.values
+        outputs = self.read([part.logits for part in stored])
+        arrays = [tensor.numpy() for tensor in outputs.values()]
+        groups = stored[0].subjects.numpy().astype(str).astype(object)
+        predictions = Predictions.of(self.scale, arrays, has_flags=False)
+        return replace(predictions, values=stored[0].values.numpy(), groups=groups)

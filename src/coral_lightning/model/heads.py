@@ -18,10 +18,24 @@ _PSEUDO_COUNT = 0.5  # keeps the log-odds of absent ranks finite
 
 
 class OrdinalHead(nn.Module):
-    """Features (batch, m) to logits, for K ranks. Ranks are indices from 0 to K-1.
+    """The base class of heads. A head turns features of (batch, m) into logits, and decodes those into ranks.
 
-    A subclass needs only a layer `linear`, or its own `logits`, if it gives the K-1 logits of P(y > r_k). For other
-    outputs it also overrides `losses`, `exceedance` and `severity`.
+    A subclass that gives the K-1 logits of P(y > r_k) needs only a layer named `linear`, or its own method `logits`.
+    For other outputs it also overrides `losses`, `exceedance` and `severity`. Ranks are indices from 0 to K-1.
+
+    Args:
+        in_features: The number of features, m.
+        num_ranks: The number of ranks, K.
+
+    Example:
+        >>> import torch
+        >>> class Independent(OrdinalHead):
+        ...     def __init__(self, in_features, num_ranks):
+        ...         super().__init__(in_features, num_ranks)
+        ...         self.linear = torch.nn.Linear(in_features, num_ranks - 1)
+        >>> head = Independent(in_features=8, num_ranks=5)
+        >>> head.distribution(head(torch.zeros(2, 8))).shape
+        torch.Size([2, 5])
     """
 
     linear: nn.Linear
@@ -35,7 +49,7 @@ class OrdinalHead(nn.Module):
 
     @classmethod
     def create(cls, in_features: int, num_ranks: int, ordered: bool) -> Self:
-        """From the keys of a run. `head.ordered` concerns only heads that can order their biases."""
+        """Build the head from the keys of a run. `head.ordered` concerns only heads that can order their biases."""
         return cls(in_features, num_ranks)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -44,6 +58,7 @@ class OrdinalHead(nn.Module):
             return self.logits(features.to(next(self.parameters()).dtype))
 
     def logits(self, features: Tensor) -> Tensor:
+        """The raw outputs for features of (batch, m)."""
         return self.linear(features)
 
     @torch.no_grad()
@@ -55,7 +70,7 @@ class OrdinalHead(nn.Module):
         self.start_biases(counts + _PSEUDO_COUNT)
 
     def start_biases(self, counts: Tensor) -> None:
-        """Optional. No count is zero here."""
+        """A subclass may start its biases from these counts of each rank, none of which is zero."""
 
     def losses(self, logits: Tensor, ranks: Tensor, task_weights: Tensor | None = None) -> Tensor:
         """The loss of each image, (batch,)."""
@@ -71,6 +86,7 @@ class OrdinalHead(nn.Module):
         return functional.pad(above, (1, 0), value=1.0) - functional.pad(above, (0, 1))
 
     def decode(self, logits: Tensor) -> Tensor:
+        """The predicted rank index of each image, (batch,)."""
         return median_rank(self.exceedance(logits))
 
     def severity(self, logits: Tensor) -> Tensor:
@@ -78,19 +94,27 @@ class OrdinalHead(nn.Module):
         return logits.mean(1)
 
     def thresholds(self) -> Tensor | None:
-        """The K-1 cuts on the head's one score, if it has such a thing."""
+        """The K-1 values that the head's one score must exceed to pass each rank, if it has such a score."""
         return None
 
 
 class CoralHead(OrdinalHead):
     """One shared weight vector and K-1 biases (Cao, Mirjalili and Raschka, 2020).
 
-    With `ordered`, the biases fall by construction, so the outputs are rank-consistent at every step.
-    Without it they are free and start at zero, as in the paper.
+    Calling it on features of (batch, m) gives logits of (batch, K-1). Train these with `coral_loss`. `decode` turns
+    them into rank indices, and `distribution` into the probability of each rank.
 
-    >>> head = CoralHead(in_features=8, num_ranks=5)
-    >>> head.decode(head(torch.zeros(2, 8))).tolist()
-    [2, 2]
+    Args:
+        in_features: The number of features, m.
+        num_ranks: The number of ranks, K.
+        ordered: If true, the biases fall by construction, so the outputs are rank-consistent at every step. If false,
+            they are free and start at zero, as in the paper.
+
+    Example:
+        >>> import torch
+        >>> head = CoralHead(in_features=8, num_ranks=5)
+        >>> head.decode(head(torch.zeros(2, 8))).tolist()
+        [2, 2]
     """
 
     def __init__(self, in_features: int, num_ranks: int, ordered: bool = True) -> None:

@@ -25,7 +25,18 @@ def task_losses(logits: Tensor, ranks: Tensor, task_weights: Tensor | None = Non
 def coral_loss(logits: Tensor, ranks: Tensor, task_weights: Tensor | None = None) -> Tensor:
     """The loss of Cao, Mirjalili and Raschka (2020): summed over tasks, averaged over the batch.
 
-    `logits` is (batch, K-1), `ranks` holds one index from 0 to K-1 per image, `task_weights` is (K-1,).
+    Args:
+        logits: The outputs of a `CoralHead`, (batch, K-1).
+        ranks: The true rank of each image as an index from 0 to K-1, (batch,).
+        task_weights: A weight for each of the K-1 tasks "is it above this rank?". By default all are 1.
+
+    Returns:
+        The loss, as a tensor with one value.
+
+    Example:
+        >>> import torch
+        >>> round(coral_loss(torch.zeros(2, 4), torch.tensor([0, 3])).item(), 3)
+        2.773
     """
     if logits.ndim != 2 or ranks.shape != logits.shape[:1]:
         raise ValueError(

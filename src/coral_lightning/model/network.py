@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from coral_lightning.errors import UserError
-from coral_lightning.model.architecture import Architecture
 from coral_lightning.model.backbones import create_backbone, input_statistics, stage_names
 from coral_lightning.model.heads import OrdinalHead
+from coral_lightning.model.spec import Architecture
 from coral_lightning.plugins import HEADS
 
 

@@ -1,4 +1,4 @@
-"""What a model is, apart from its weights. It is the same JSON in a checkpoint and an ONNX file. Imports no torch."""
+"""What a model is, apart from its weights. Checkpoints and ONNX files both hold this. Imports no torch."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -7,22 +7,33 @@ import numpy as np
 
 from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.errors import UserError, require_choice
-from coral_lightning.model.architecture import Architecture
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.runs.migrations import EARLIER_PREPROCESSING
 
-FORMAT_VERSION = 2
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that it takes to rebuild a network for its stored weights."""
+
+    backbone: str
+    head: str
+    num_ranks: int
+    image_size: int
+    ordered: bool = True
+    normalize: bool = True
+    stages: int | None = None  # how many of the backbone's stages are kept, if not all
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's network, its scale, and the steps before and after the network."""
+
     architecture: Architecture
     scale: Scale
     preprocessing: Preprocessing
     cost: str | list[list[float]] = "absolute"  # a name, or a user's matrix
     decoding: str = "head"
-    framing: dict[str, Any] | None = None
+    framing: dict[str, Any] | None = None  # where the landmarks lie in a face model's training images
 
     def __post_init__(self) -> None:
         require_choice("decoding", self.decoding, ["head", "least_cost"])
@@ -35,23 +46,26 @@ class ModelSpec:
         return named_cost(self.cost, self.scale) if isinstance(self.cost, str) else np.array(self.cost)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"scale": list(self.scale.ranks)}
+        """As plain values, in the stored format."""
+        network, steps = self.architecture, self.preprocessing
+        target = {"name": "", "ranks": list(self.scale.ranks), "head": network.head, "ordered": network.ordered}
+        return {
+            "backbone": {"name": network.backbone, "stages": network.stages, "normalize": network.normalize},
+            "preprocessing": asdict(steps) | {"size": [steps.size] * 2, "stored": [steps.stored] * 2},
+            "targets": [target | {"cost": self.cost, "decoding": self.decoding}],
+            "combine": None,
+            "framing": self.framing,
+        }
 
     @staticmethod
     def from_dict(content: dict[str, Any]) -> "ModelSpec":
-        steps = EARLIER_PREPROCESSING | content["preprocessing"]
-        window = steps["window"]
-        parts: dict[str, Any] = {
-            "architecture": Architecture(**content["architecture"]),
-            "scale": Scale(tuple(content["scale"])),
-            "preprocessing": Preprocessing(**steps | {"window": window and tuple(window)}),
-        }
-        return ModelSpec(**content | parts)
-
-
-def refuse_newer_format(version: Any, file: object) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise UserError(
-            f"{file} has format version {version}, newer than this release reads ({FORMAT_VERSION}). "
-            "Upgrade coral-lightning."
-        )
+        """The reverse of `to_dict`."""
+        backbone, steps, target = content["backbone"], content["preprocessing"], content["targets"][0]
+        (size, width), scale = steps["size"], Scale(tuple(target["ranks"]))
+        if size != width or len(content["targets"]) > 1 or content["combine"]:
+            raise UserError("This model needs a newer release. Upgrade coral-lightning.")
+        shapes = {"size": size, "stored": steps["stored"][0], "window": steps["window"] and tuple(steps["window"])}
+        flags = target["ordered"], backbone["normalize"]
+        architecture = Architecture(backbone["name"], target["head"], len(scale), size, *flags, backbone["stages"])
+        preprocessing = Preprocessing(**steps | shapes)
+        return ModelSpec(architecture, scale, preprocessing, target["cost"], target["decoding"], content["framing"])

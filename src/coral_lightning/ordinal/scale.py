@@ -62,6 +62,11 @@ class Scale:
     def labels(self, indices: np.ndarray) -> list[Label]:
         return [self.ranks[index] for index in indices.tolist()]
 
+    def labels_at(self, values: np.ndarray) -> list[Label]:
+        """The labels that values stand for. If some lie between the ranks, all stay numbers."""
+        indices = self.indices(values)
+        return self.labels(indices) if np.array_equal(self.values[indices], values) else values.tolist()
+
     def including(self, values: np.ndarray, step: float | None = None) -> "Scale":
         """This scale, widened by numbers that another dataset brings, rounded to any `step`."""
         if not self.is_numeric:

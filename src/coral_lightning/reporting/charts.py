@@ -1,6 +1,5 @@
 """Charts as data URIs, so that a page is one file and a user's text in a chart cannot become markup."""
 
-import base64
 import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from coral_lightning.reporting.pages import data_uri
 
 Series = tuple[Any, Any]
 
@@ -32,10 +33,6 @@ _WIDTH, _HEIGHT, _LEGEND_LINE = 5, 3.3, 0.19  # inches
 class Chart:
     title: str
     uri: str = ""
-
-
-def data_uri(media_type: str, content: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def line_chart(

@@ -1,20 +1,18 @@
 """The parts of a report that need the model itself, and not only its predictions."""
 
-import io
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from coral_lightning.data.images.decoding import decode
 from coral_lightning.errors import UserError
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.ordinal.predictions import Predictions
-from coral_lightning.reporting.charts import data_uri
+from coral_lightning.reporting.pages import image_uri
 
-_WORST_SHOWN, _THUMBNAIL = 12, (160, 160)
+_WORST_SHOWN = 12
 
 
 class Picture(NamedTuple):
@@ -47,11 +45,4 @@ def worst_errors(predictor: Predictor, predictions: Predictions, root: Path) -> 
         with suppress(UserError):  # a backbone that keeps no places
             images = [[*own, heatmap] for own, heatmap in zip(images, draw_heatmaps(predictor, crops), strict=True)]
     labels = map(worst.scale.labels, (worst.true, worst.predicted))
-    return [Picture(*row, list(map(_uri, own))) for *row, own in zip(worst.paths, *labels, images, strict=True)]  # type: ignore[call-arg]
-
-
-def _uri(image: Image.Image) -> str:
-    buffer = io.BytesIO()
-    image.thumbnail(_THUMBNAIL)
-    image.save(buffer, "JPEG")
-    return data_uri("image/jpeg", buffer.getvalue())
+    return [Picture(*row, list(map(image_uri, own))) for *row, own in zip(worst.paths, *labels, images, strict=True)]  # type: ignore[call-arg]

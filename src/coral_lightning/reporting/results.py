@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from coral_lightning.ordinal.outputs import exceedance
-from coral_lightning.ordinal.predictions import Predictions
+from coral_lightning.ordinal.predictions import Predictions, exceedance
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.reporting.charts import Chart, confusion_chart, line_chart
 from coral_lightning.reporting.pages import render
@@ -41,6 +40,7 @@ def publish(
         warnings=warnings_of(test),
         remarks=data_remarks(metrics["data"]),
         leak_free=bool(leaks) and not any(any(leak.values()) for leak in leaks.values()),
+        subjects_checked=bool(leaks) and leaks["test"]["same_group"] is not None,
         error_charts=_error_charts(test, predictions),
         decision_charts=_decision_charts(predictions),
         training_charts=_training_charts(metrics),

@@ -8,8 +8,8 @@ from coral_lightning.scoring.scores import NO_BETTER
 
 _LEAKS = {
     "identical": "are identical to",
-    "copy": "are re-saved or resized copies of",
-    "same_group": "share a person or group with",
+    "copy": "are copies of",
+    "same_group": "share their subject with",
 }
 _MANY_UNFAMILIAR = 0.1
 _ENOUGH_IMAGES, _ENOUGH_SUBJECTS = 100, 30
@@ -40,6 +40,9 @@ def headline(test: dict[str, Any]) -> list[tuple[str, str, str, str]]:
         row("MAE, mean over ranks", "macro_mae"),
         row("Inconsistencies per image", "inconsistencies", ".3g"),
     ]
+    if (unseen := test.get("unseen", {"n": 0}))["n"]:
+        interval = span(unseen["ci"]["mae"]) or "too few subjects"
+        rows.insert(1, ("MAE, without the leaks", number(unseen["mae"]), interval, ""))
     if test["cost"] != "absolute":
         rows.append(row(f"Mean cost ({test['cost']})", "mean_cost"))
         rows.append(("  with least-cost decoding", number(test["least_cost_decoding"]["mean_cost"]), "", ""))
@@ -85,6 +88,9 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
         "outside_range": "have labels outside the model's range, and count at their true error",
     }
     found = [f"{test[key]:,} of {test['n']:,} images {wording}." for key, wording in counted.items() if test.get(key)]
+    if unseen := test.get("unseen"):
+        clean = f"On the {unseen['n']:,} test images that do not leak, the MAE is {number(unseen.get('mae'))}."
+        found.append(f"Leaks flatter these scores. {clean if unseen['n'] else 'Every test image leaks.'}")
     if test["ci"]["mae"] is None:
         reason = too_few_subjects(test["subjects"], test["effective_subjects"])
         found.append(f"No confidence interval is given, because the test set has {reason}.")

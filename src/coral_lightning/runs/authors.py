@@ -5,14 +5,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from coral_lightning.data.prepare import preprocessing_for
+from coral_lightning.data.images.preprocessing import preprocessing_for
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.data.read.face_sets import FACE_SETS
 from coral_lightning.errors import UserError
-from coral_lightning.model.architecture import Architecture
 from coral_lightning.model.model import Model
 from coral_lightning.model.network import OrdinalNetwork
-from coral_lightning.model.spec import ModelSpec
+from coral_lightning.model.spec import Architecture, ModelSpec
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.checkpoint import read_tensors
 from coral_lightning.settings import DatasetSettings

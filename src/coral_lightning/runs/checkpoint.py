@@ -10,50 +10,52 @@ from torch import Tensor
 
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.errors import UserError
-from coral_lightning.model.calibration.unfamiliar import Familiarity
-from coral_lightning.model.model import Model, Validation
+from coral_lightning.model.calibration.unfamiliar import UnfamiliarCheck
+from coral_lightning.model.model import Calibration, Model, Validation
 from coral_lightning.model.network import restore_network
-from coral_lightning.model.spec import FORMAT_VERSION, ModelSpec, refuse_newer_format
+from coral_lightning.model.spec import ModelSpec
 from coral_lightning.runs.directory import BEST
-from coral_lightning.runs.migrations import from_version_1
+from coral_lightning.runs.locations import with_location
+from coral_lightning.runs.migrations import FORMAT_VERSION, migrate_checkpoint
 from coral_lightning.system.files import replacing
 
 FORMAT = "coral_lightning"
 
 
 def pack(model: Model) -> dict[str, Any]:
-    provenance = vars(model.provenance).items()
+    """The content of a checkpoint. It holds no path of the user's machine."""
+    provenance, calibration = vars(model.provenance.without_locations()).items(), model.calibration
+    validation = calibration.validation and calibration.validation._asdict()
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "spec": model.spec.to_dict(),
         "weights": model.network.state_dict(),
         "provenance": {name: torch.tensor(part) if isinstance(part, np.ndarray) else part for name, part in provenance},
-        "validation": model.validation and model.validation._asdict(),
-        "familiarity": model.familiarity and dict(vars(model.familiarity)),
-        "selection": {"refitted": model.refitted, "epoch": model.epoch, "val_mae": model.val_mae},
+        "calibration": {
+            "targets": [{"validation": validation, "refitted": calibration.refitted}],
+            "unfamiliar": calibration.unfamiliar and dict(vars(calibration.unfamiliar)),
+        },
+        "selection": {"epoch": model.epoch, "val_mae": model.val_mae},
     }
 
 
-def unpack(content: dict[str, Any], file: object) -> Model:
+def unpack(content: dict[str, Any], file: Path) -> Model:
+    """The reverse of `pack`. `file` is where the content came from."""
     try:
-        spec = ModelSpec.from_dict(content["spec"])
+        spec, stored = ModelSpec.from_dict(content["spec"]), content["provenance"].items()
+        provenance: Any = {name: part.numpy() if isinstance(part, Tensor) else part for name, part in stored}
+        (target,), unfamiliar = content["calibration"]["targets"], content["calibration"]["unfamiliar"]
+        validation = target["validation"] and Validation(**target["validation"])
         return Model(
             spec,
             restore_network(spec.architecture, content["weights"]).eval(),
-            provenance_of(content),
-            content["validation"] and Validation(**content["validation"]),
-            content["familiarity"] and Familiarity(**content["familiarity"]),
+            with_location(Provenance(**provenance), file),
+            Calibration(validation, unfamiliar and UnfamiliarCheck(**unfamiliar), target["refitted"]),
             **content["selection"],
         )
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(f"{file} is incomplete, or its weights do not fit the installed timm: {error}") from error
-
-
-def provenance_of(content: dict[str, Any]) -> Provenance:
-    stored = content["provenance"].items()
-    parts: dict[str, Any] = {name: part.numpy() if isinstance(part, Tensor) else part for name, part in stored}
-    return Provenance(**parts)
 
 
 def write_checkpoint(content: dict[str, Any], file: Path) -> None:
@@ -84,21 +86,21 @@ def read_tensors(file: Path) -> Any:
 
 
 def read_checkpoint(file: Path) -> dict[str, Any]:
-    """In the current format, whichever it was stored in."""
+    """The content of a checkpoint in the current format, whichever format it was stored in."""
     content = read_tensors(file)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UserError(
             f"{file} is not a coral_lightning checkpoint. For one from the CORAL paper's authors, "
             "see: coral-lightning convert --help"
         )
-    refuse_newer_format(content.get("format_version"), file)
-    return from_version_1(content) if content["format_version"] == 1 else content
+    return migrate_checkpoint(content, file)
 
 
 def load_model(path: Path) -> Model:
-    """From a checkpoint file, or a run directory's best one."""
+    """Open a checkpoint file, or the best checkpoint of a run directory."""
     if not path.exists():
         raise UserError(f"There is no model at {path}. Give a run directory or a checkpoint file.")
     if path.is_dir() and not (path / BEST).exists():
         raise UserError(f"{path} holds no {BEST}. Give one run's directory, once it has finished an epoch.")
-    return unpack(read_checkpoint(path / BEST if path.is_dir() else path), path)
+    file = path / BEST if path.is_dir() else path
+    return unpack(read_checkpoint(file), file)

@@ -13,6 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from coral_lightning.errors import UserError
+from coral_lightning.runs.migrations import migrate_config
 from coral_lightning.system.files import Writing, as_written, remove_partials, write_frame_as_csv, write_text
 
 if TYPE_CHECKING:
@@ -43,6 +44,11 @@ class RunDirectory:
     @property
     def is_finished(self) -> bool:
         return (self.path / METRICS).exists()
+
+    @property
+    def has_split(self) -> bool:
+        """From then on, config.yaml holds the run's whole plan."""
+        return (self.path / SPLITS).exists()
 
     @property
     def is_taken(self) -> bool:
@@ -79,7 +85,7 @@ class RunDirectory:
             config = None
         if not isinstance(config, dict) or not {"dataset", "backbone", "head", "recipe"} <= set(config):
             raise UserError(f"{self.path} is not a run directory: it has no {CONFIG} written by train.")
-        return config
+        return migrate_config(config, self.read_splits) if self.has_split else config
 
     @contextmanager
     def replaced(self) -> Iterator[None]:
@@ -92,7 +98,7 @@ class RunDirectory:
         try:
             yield
         finally:
-            if not (self.path / SPLITS).exists() and any(aside.iterdir()):
+            if not self.has_split and any(aside.iterdir()):
                 for name in RUN_FILES:
                     (self.path / name).unlink(missing_ok=True)
                     with suppress(FileNotFoundError):
@@ -100,7 +106,7 @@ class RunDirectory:
             shutil.rmtree(aside)
 
     def write_splits(self, table: "pd.DataFrame") -> None:
-        write_frame_as_csv(self.path / SPLITS, table[["path", "label", "split", "group"]])
+        write_frame_as_csv(self.path / SPLITS, table)
 
     def read_splits(self) -> list[dict[str, str]]:
         with (self.path / SPLITS).open(encoding="utf-8", newline="") as stream:
@@ -117,7 +123,11 @@ class RunDirectory:
         labels = {as_written(rank, "label"): str(rank) for rank in scale.ranks}
         frame = frame.replace(dict.fromkeys(["label", "prediction", "lower", "upper"], labels))
         groups = {row["path"]: row["group"] for row in self.read_splits()}
-        return Predictions.from_frame(frame, scale, frame["path"].map(groups).fillna("").to_numpy(object))
+        with suppress(ValueError, KeyError):
+            found = Predictions.from_frame(frame, scale, frame["path"].map(groups).fillna("").to_numpy(object))
+            if abs(abs(found.errors).mean() - self.read_metrics()["test"]["mae"]) < 1e-6:
+                return found
+        raise UserError(f"{self.path / PREDICTIONS} was edited, so it no longer shows the model. Move it away.")
 
     def write_results(self, predictions: "pd.DataFrame", page: str, metrics: dict[str, Any], writing: Writing) -> None:
         """The metrics go last, because they mark the run as finished."""

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from coral_lightning.ordinal.outputs import exceedance
-from coral_lightning.ordinal.predictions import Predictions
+from coral_lightning.ordinal.predictions import Predictions, exceedance
 from coral_lightning.scoring.metrics import mean_of
 
 Curve = tuple[np.ndarray, np.ndarray]

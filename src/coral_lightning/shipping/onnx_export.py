@@ -18,8 +18,10 @@ from torch import Tensor, nn
 from coral_lightning.errors import UserError, first_line
 from coral_lightning.inference.backend import Description
 from coral_lightning.inference.onnx_backend import METADATA_KEY, description_to_json, input_names, open_session
+from coral_lightning.inference.predictor import Predictor
 from coral_lightning.inference.torch_backend import TorchBackend
-from coral_lightning.ordinal.outputs import Outputs
+from coral_lightning.model.calibration.intervals import interval_bounds
+from coral_lightning.ordinal.predictions import OUTPUTS
 
 TOLERANCE = 1e-3
 
@@ -38,19 +40,21 @@ class _Encoders(nn.Module):
 class _Answers(nn.Module):
     """Computes the file's outputs. A label that is a word comes out as its index on the scale."""
 
-    def __init__(self, backend: TorchBackend, thresholds: np.ndarray | None) -> None:
+    def __init__(self, backend: TorchBackend, cutoffs: np.ndarray | None) -> None:
         super().__init__()
-        has_interval = thresholds is not None
-        self.thresholds = torch.zeros(len(backend.decoder.scale)) if thresholds is None else torch.tensor(thresholds)
+        self.cutoffs = torch.zeros(len(backend.decoder.scale)) if cutoffs is None else torch.tensor(cutoffs)
         self.decoder, self.counts = backend.decoder, [len(names) for names in encoded_names(backend)]
         self.values = torch.tensor(self.decoder.scale.values, dtype=torch.float32)
-        self.names = ["prediction", *Outputs._fields[:2], *["lower", "upper"] * has_interval, *Outputs._fields[2:]]
+        self.names = ["prediction", *OUTPUTS[:2], *["lower", "upper"] * (cutoffs is not None), "bounds", *OUTPUTS[2:]]
 
     def forward(self, encoded: Sequence[Tensor]) -> list[Tensor]:
         parts = iter(encoded)
-        outputs = self.decoder([list(islice(parts, count)) for count in self.counts], self.thresholds)
-        labels = {"prediction": outputs.rank, "lower": outputs.bounds[:, 0], "upper": outputs.bounds[:, 1]}
-        return [self.values[labels[name]] if name in labels else getattr(outputs, name) for name in self.names]
+        outputs = self.decoder([list(islice(parts, count)) for count in self.counts])
+        rank = outputs["rank"]
+        bounds = interval_bounds(outputs["probabilities"], rank, outputs["unfamiliar"], self.cutoffs, torch)
+        labels = {"prediction": rank, "lower": bounds[:, 0], "upper": bounds[:, 1]}
+        outputs |= {"bounds": bounds} | {name: self.values[index] for name, index in labels.items()}
+        return [outputs[name] for name in self.names]
 
 
 def encoded_names(backend: TorchBackend) -> list[list[str]]:
@@ -68,38 +72,34 @@ def export_encoders(backend: TorchBackend) -> onnx.ModelProto:
     return _export(module, pixels, names, list(chain(*encoded_names(backend))), "encoder/")
 
 
-def join_decoder(
-    encoders: onnx.ModelProto, backend: TorchBackend, thresholds: np.ndarray | None, level: float
-) -> bytes:
-    """Return the whole file. The thresholds are constants, because onnxruntime-web has no inputs with defaults."""
+def join_decoder(encoders: onnx.ModelProto, backend: TorchBackend, cutoffs: np.ndarray | None, level: float) -> bytes:
+    """Return the whole file. The cutoffs are constants, because onnxruntime-web has no inputs with defaults."""
     description, names = backend.description, list(chain(*encoded_names(backend)))
-    module = _Answers(backend, thresholds)
+    module = _Answers(backend, cutoffs)
     with torch.no_grad():
         encoded = _Encoders(backend)([torch.from_numpy(batch[:2]) for batch in probe_images(description).values()])
     decoder = _export(module, encoded, names, module.names, "decoder/")
     # Older runtimes refuse a newer format version, even if the file uses nothing new.
     decoder.ir_version = encoders.ir_version = onnx.helper.find_min_ir_version_for(decoder.opset_import)
     whole = onnx.compose.merge_models(encoders, decoder, [(name, name) for name in names], outputs=module.names)
-    metadata = _plain_metadata(description, None if thresholds is None else level)
+    metadata = _plain_metadata(description, None if cutoffs is None else level)
     onnx.helper.set_model_props(
         whole, metadata | {METADATA_KEY: description_to_json(description, backend.encoders[0].flip)}
     )
     return whole.SerializeToString()
 
 
-def difference_from_torch(content: bytes, backend: TorchBackend, thresholds: np.ndarray | None) -> float:
+def difference_from_torch(content: bytes, backend: TorchBackend, cutoffs: np.ndarray | None) -> float:
     """Return the largest difference in any probability, or refuse the file if it disagrees with PyTorch."""
     session, description, differences = open_session(content), backend.description, []
     for count in (5, 1):
         crops = {steps: batch[:count] for steps, batch in probe_images(description).items()}
         feed = {name: crops[steps] for steps, name in input_names(description).items()}
-        actual = Outputs(*session.run(Outputs._fields, feed))
-        expected = backend.run(
-            crops, np.zeros(len(backend.decoder.scale), np.float32) if thresholds is None else thresholds
-        )
-        differences.append(float(np.abs(expected.probabilities - actual.probabilities).max()))
+        rank, probabilities, bounds = session.run(["rank", "probabilities", "bounds"], feed)
+        expected = Predictor(backend).infer(list(crops.values()), cutoffs)
+        differences.append(float(np.abs(expected.probabilities - probabilities).max()))
         # One probe that sits on a threshold may round either way.
-        mismatches = (expected.rank != actual.rank) | (expected.bounds != actual.bounds).any(1)
+        mismatches = (expected.predicted != rank) | (cutoffs is not None and (expected.bounds != bounds).any(1))
         if not differences[-1] <= TOLERANCE or mismatches.sum() > 1:
             raise UserError(
                 f"The exported model disagrees with PyTorch (by {differences[-1]:.2g} in probability), so it was not "
@@ -159,5 +159,6 @@ def _plain_metadata(description: Description, level: float | None) -> dict[str, 
             "centre_crop": [steps.size, steps.size],
             "white_level": steps.white_level,
             "background": "white",
+            "convert_to_srgb": steps.colour_profiles,
         }
     return {name: json.dumps(value) for name, value in entries.items()}

@@ -4,27 +4,23 @@ import logging
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-import pandas as pd
 import torch
 from onnxruntime import quantization
 from torch import Tensor
 
-from coral_lightning.data.images.preprocessing import Preprocessing
-from coral_lightning.data.prepare import load_images
-from coral_lightning.data.read.labels import label_values
+from coral_lightning.data.dataset import Dataset
 from coral_lightning.errors import UserError
-from coral_lightning.inference.evaluation import read_own_source
 from coral_lightning.inference.onnx_backend import input_names, open_session
+from coral_lightning.inference.own_data import own_training_set
 from coral_lightning.inference.torch_backend import TorchBackend
-from coral_lightning.model.calibration.fitting import calibrate
-from coral_lightning.model.decoder import Decoder
+from coral_lightning.model.calibration.fitting import calibrate, validation_errors
 from coral_lightning.model.model import Model
 from coral_lightning.settings import DatasetSettings
 from coral_lightning.shipping.onnx_export import encoded_names
@@ -42,15 +38,6 @@ class Quantised:
     mae_after: float
 
 
-@dataclass(frozen=True)
-class _Images:
-    """A model's own training and validation rows. `crops` gives any rows as each input of the file needs them."""
-
-    train: pd.DataFrame
-    val: pd.DataFrame
-    crops: Callable[[np.ndarray], dict[str, np.ndarray]]
-
-
 class _Feeds(quantization.CalibrationDataReader):
     def __init__(self, feeds: Iterator[dict[str, np.ndarray]]) -> None:
         self.feeds = feeds
@@ -62,25 +49,27 @@ class _Feeds(quantization.CalibrationDataReader):
 def quantise(encoders: onnx.ModelProto, backend: TorchBackend, moved: DatasetSettings) -> Quantised:
     """Quantise the encoders, or refuse if the result is clearly worse on the validation images."""
     names = input_names(backend.description)
-    images = [_find_images(model, names, moved) for model in backend.models]
-    sample = images[0].train["slot"].sample(frac=1, random_state=0).to_numpy()[:_RANGE_IMAGES]
-    batches = np.array_split(sample, math.ceil(len(sample) / _RANGE_BATCH))
-    quantised = _quantise_graph(encoders, _Feeds(map(images[0].crops, batches)))
+    datasets = [_own_images(model, moved) for model in backend.models]
+    images = [{name: dataset.images.prepared_as(steps) for steps, name in names.items()} for dataset in datasets]
 
-    sessions = [open_session(graph.SerializeToString()) for graph in (encoders, quantised)]
+    def feed(member: int, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: part.crops(rows) for name, part in images[member].items()}
 
     def encode(session: int, member: int, rows: np.ndarray) -> list[Tensor]:
-        outputs = sessions[session].run(encoded_names(backend)[member], images[member].crops(rows))
-        return list(map(torch.from_numpy, outputs))
+        return list(map(torch.from_numpy, sessions[session].run(encoded_names(backend)[member], feed(member, rows))))
 
-    models, before, after = [], list[np.ndarray](), list[np.ndarray]()
-    for member, (model, own) in enumerate(zip(backend.models, images, strict=True)):
-        weights = torch.ones(len(model.spec.scale)) if model.refitted else None
-        models.append(calibrate(model, partial(encode, 1, member), backend.batch_size, own.train, own.val, weights))
-        plain = calibrate(model, partial(encode, 0, member), backend.batch_size, own.train[:2], own.val, None)
-        for errors, version in ((before, plain), (after, models[-1])):
-            assert version.validation
-            errors.append(Decoder([version]).errors(version.validation).abs().numpy())
+    sample = np.random.RandomState(0).permutation(datasets[0].rows("train"))[:_RANGE_IMAGES]
+    batches = np.array_split(sample, math.ceil(len(sample) / _RANGE_BATCH))
+    quantised = _quantise_graph(encoders, _Feeds(feed(0, rows) for rows in batches))
+    sessions = [open_session(graph.SerializeToString()) for graph in (encoders, quantised)]
+
+    models, before, after = [], [], []
+    for member, (model, dataset) in enumerate(zip(backend.models, datasets, strict=True)):
+        weights = torch.ones(len(model.spec.scale)) if model.calibration.refitted else None
+        models.append(calibrate(model, dataset, partial(encode, 1, member), backend.batch_size, weights))
+        plain = calibrate(model, dataset, partial(encode, 0, member), backend.batch_size, None, training_images=2)
+        before.append(validation_errors(plain))
+        after.append(validation_errors(models[-1]))
     mae_before, losses = np.concatenate(before).mean(), np.concatenate(after) - np.concatenate(before)
     is_beyond_noise = losses.mean() > 2 * losses.std() / math.sqrt(len(losses))
     is_ruinous = losses.mean() > _GREATEST_LOSS * mae_before and (losses > 0).sum() > 2
@@ -92,30 +81,16 @@ def quantise(encoders: onnx.ModelProto, backend: TorchBackend, moved: DatasetSet
     return Quantised(quantised, models, float(mae_before), float(mae_before + losses.mean()))
 
 
-def _find_images(model: Model, names: dict[Preprocessing, str], moved: DatasetSettings) -> _Images:
-    if not model.validation:
+def _own_images(model: Model, moved: DatasetSettings) -> Dataset:
+    if not (validation := model.calibration.validation):
         raise UserError("INT8 is checked and calibrated on validation images, and this model has none.")
-    source = read_own_source(model.provenance, moved)
-    loaded = {steps: load_images(source.root, source.table, steps, skip_bad=True) for steps in names}
-    table = loaded[model.spec.preprocessing][0]
-    table["slot"] = range(len(table))
-    is_trained, is_validated = (
-        table["digest"].isin(digests)
-        for digests in (model.provenance.training_images, model.provenance.validation_images)
-    )
-    table = table.assign(split=np.select([is_validated, is_trained], ["val", "train"], "")).query("split != ''")
-    table["value"] = label_values(table, model.spec.scale, allow_other_numbers=True) if len(table) else 0.0
-    table["rank"] = model.spec.scale.indices(table["value"].to_numpy())
-    train, val = (table[table["split"] == name] for name in ("train", "val"))
-    if train.empty or len(val) < len(model.validation.values):
+    dataset = own_training_set(model.provenance, moved, model.spec.preprocessing, model.spec.scale)
+    if not len(dataset.rows("train")) or len(dataset.rows("val")) < len(validation.values):
         raise UserError(
-            f"INT8 needs the model's training and validation images, and {source.root} lacks some. Set dataset.root."
+            f"INT8 needs the model's training and validation images, and {dataset.images.root} lacks some. "
+            "Set dataset.root."
         )
-
-    def crops(rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {names[steps]: steps.centre(cache.pixels[cache.slots[rows]]) for steps, (_, cache) in loaded.items()}
-
-    return _Images(train, val, crops)
+    return dataset
 
 
 def _quantise_graph(encoders: onnx.ModelProto, feeds: _Feeds) -> onnx.ModelProto:

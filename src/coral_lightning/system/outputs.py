@@ -14,7 +14,6 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from coral_lightning.errors import UserError
-from coral_lightning.system.digests import digest
 from coral_lightning.system.files import replacing
 from coral_lightning.system.folders import state_folder
 from coral_lightning.system.progress import say
@@ -61,7 +60,7 @@ class OutputGuard:
         elif file.exists():
             say(f"{file} is not a result of this run. It was kept, because it may hold your changes.")
 
-    def _check(self, target: Path, sources: list[Path], overwrite: bool) -> int | None:
+    def _check(self, target: Path, sources: list[Path], overwrite: bool) -> bytes | None:
         is_in_a_run = target.name in _FILES_OF_A_RUN and all(target.with_name(n).exists() for n in _SIGNS_OF_A_RUN)
         affected = [target] * target.exists() + [target.parent] * is_in_a_run
         if any(path.samefile(source) for path in affected for source in sources):
@@ -74,22 +73,22 @@ class OutputGuard:
             raise UserError(f"{target} {reason}, and would be lost. Choose another output, or add overwrite=true.")
         return present
 
-    def _digest(self, target: Path, content: Path) -> int | None:
+    def _digest(self, target: Path, content: Path) -> bytes | None:
         """Return None if there is nothing to lose: no file, or an empty one such as mktemp makes."""
         if not content.exists() or not content.stat().st_size:
             return None
         with content.open("rb") as stream:
             location = os.fsencode(f"{self._command} {target.parent.resolve() / target.name}")
-            return digest(location + hashlib.file_digest(stream, "sha256").digest())
+            return hashlib.sha256(location + hashlib.file_digest(stream, "sha256").digest()).digest()[:8]
 
 
-def _is_recorded(value: int | None) -> bool:
+def _is_recorded(value: bytes | None) -> bool:
     with suppress(OSError, sqlite3.Error), _database() as database:
         return database.execute("SELECT 1 FROM written WHERE digest = ?", [value]).fetchone() is not None
     return False
 
 
-def _record(value: int | None) -> None:
+def _record(value: bytes | None) -> None:
     """A command must also work in a read-only home folder, so a failure is ignored. The next run then refuses."""
     with suppress(OSError, sqlite3.Error), _database() as database:
         newest = database.execute("REPLACE INTO written VALUES (?)", [value]).lastrowid

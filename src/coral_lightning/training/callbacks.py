@@ -13,7 +13,7 @@ from coral_lightning.errors import UserError
 from coral_lightning.runs.checkpoint import pack, read_checkpoint, write_checkpoint
 from coral_lightning.runs.directory import RunDirectory
 from coral_lightning.training.module import OrdinalModule
-from coral_lightning.training.plan import Schedule
+from coral_lightning.training.schedule import Schedule
 
 _QUICK_SAVE, _TRAINING_PER_SAVING = 0.25, 20  # seconds; and how much longer than a slow save to train between two
 

@@ -1,10 +1,8 @@
-"""The one LightningDataModule."""
+"""The LightningDataModule, which turns a `Dataset` into batches."""
 
 import os
-from collections.abc import Callable
 from functools import cached_property
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,70 +11,47 @@ from pytorch_lightning import LightningDataModule
 
 from coral_lightning.configuration.overrides import compose_training, data_overrides
 from coral_lightning.configuration.stored import new_config, settings_from
-from coral_lightning.data.augment import chosen_augmentation
 from coral_lightning.data.batches import EvaluationBatches, PixelStore, Rows, Shard, TrainingBatches, batch_sizes
-from coral_lightning.data.prepare import prepare, preprocessing_for
-from coral_lightning.data.read.labels import label_key
-from coral_lightning.data.read.readers import read_source
-from coral_lightning.data.read.source import Source
 from coral_lightning.errors import UserError
-from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.plugins import import_plugins
-from coral_lightning.runs.checkpoint import load_model
-from coral_lightning.settings import TrainSettings, as_list
-from coral_lightning.training.plan import choose_batch_size
-from coral_lightning.training.recipes import complete
+from coral_lightning.training.plan import Machine
+from coral_lightning.training.setup import Setup, set_up
 
 
 class OrdinalDataModule(LightningDataModule):
-    """Reads, checks, caches and splits a folder, a table or a DataFrame, under the overrides that `train` takes.
+    """Reads, checks, caches and splits labelled images, for use with your own Lightning `Trainer`.
 
-    `batch_size` is the total over all devices. The other keywords serve `fit`: it brings its `settings` whole, may
-    `choose` the open ones itself, and resumes with the `spec` and the `splits` that the run has stored.
+    Args:
+        data: A folder with one folder for each label, the file of a table, or a DataFrame with the columns `path`
+            and `label`. Give None if the overrides name the dataset.
+        *overrides: Keys as `coral-lightning train` takes them. An `OrdinalModule` made from this object uses them too.
+
+    Attributes:
+        scale: The ordered labels. `scale.ranks` lists them.
+        data: The dataset. `data.table` is a DataFrame with each image's `path`, `label`, `split` and `group`.
+
+    Example:
+        >>> images = OrdinalDataModule(None, "experiment=smoke")
+        >>> images.scale.ranks
+        (1, 2, 3, 4, 5, 6, 7, 8, 9, 10)
+        >>> images.data.table["split"].value_counts().to_dict()
+        {'train': 216, 'test': 60, 'val': 24}
     """
 
-    def __init__(
-        self,
-        data: str | os.PathLike[str] | pd.DataFrame | None = None,
-        *overrides: str,
-        settings: TrainSettings | None = None,
-        choose: Callable[[TrainSettings, int, ModelSpec | None], TrainSettings] = complete,
-        spec: ModelSpec | None = None,
-        splits: list[dict[str, str]] | None = None,
-    ) -> None:
+    def __init__(self, data: str | os.PathLike[str] | pd.DataFrame | Setup | None = None, *overrides: str) -> None:
         super().__init__()
-        settings = settings or settings_from(new_config(*compose_training(data_overrides(data, overrides))))
-        import_plugins(settings.plugins)
-        dataset = settings.dataset
-        try:
-            source = read_source(dataset, data if isinstance(data, pd.DataFrame) else None)
-        except UserError:
-            if not splits:
-                raise
-            # A layout that the run's release accepted may be refused by now, but its labels are settled.
-            root = dataset.root or Path(as_list(dataset.file)[0]).parent
-            source = Source(Path(root), pd.DataFrame(splits, dtype=object))
-        self.ancestor = load_model(Path(settings.init)) if settings.init and not spec else None
-        before, scale = self.ancestor.spec if self.ancestor else None, spec.scale if spec else None
-        if before and dataset.ranks is None and _suits(before.scale, source.table["label"]):
-            scale = before.scale
-        share = (1 - dataset.test_share) * (1 - dataset.val_share)
-        self.settings = choose(settings, max(1, round(share * len(source.table))), before)
-        self.augmentation = chosen_augmentation(dataset.augment, self.settings.augment)
-        assert self.settings.image_size
-        known = spec or before
-        steps = known.preprocessing if known else preprocessing_for(dataset, self.settings.image_size)
-        stored = {row["path"]: row["split"] for row in splits} if splits else None
-        origin = self.ancestor.provenance if self.ancestor else None
-        self.data = prepare(dataset, steps.with_white_level(dataset.white_level), source, scale, stored, origin)
+        if not isinstance(data, Setup):
+            settings = settings_from(new_config(*compose_training(data_overrides(data, overrides))))
+            data = set_up(settings, Machine(), data if isinstance(data, pd.DataFrame) else None).checked()
+        self.start, self.plan, self.data = data, data.plan, data.dataset
 
     @property
     def scale(self) -> Scale:
-        return self.data.scale
+        return self.data.target.scale
 
     def batch_size(self, devices: int) -> int:
-        return choose_batch_size(self.settings, len(self.data.split("train")), devices)
+        """The total over all devices."""
+        return self.plan.batch_for(len(self.data.rows("train")), devices)
 
     def setup(self, stage: str) -> None:
         fingerprints = self.data.fingerprints
@@ -87,48 +62,42 @@ class OrdinalDataModule(LightningDataModule):
         rows, shard, trainer, epochs = self._rows("train"), self._shard, self.trainer, count()
         batch_size = self.batch_size(shard.count)
         # Batch normalisation needs two images on each device.
-        smallest = batch_size if self.settings.fill_last_batch else 2 * shard.count
+        smallest = batch_size if self.plan.fill_last_batch else 2 * shard.count
         return TrainingBatches(
             store=self._store,
             rows=rows,
             sizes=batch_sizes(len(rows.slots), batch_size, shard.count, smallest),
             shard=shard,
-            image_size=self.data.preprocessing.size,
-            augmentation=self.augmentation,
-            seed=self.settings.seed,
+            image_size=self.data.images.preprocessing.size,
+            augmentation=self.plan.augmentation,
+            seed=self.plan.seed,
             epoch=lambda: trainer.current_epoch if trainer else next(epochs),
         )
 
     def val_dataloader(self) -> Any:
-        return self._evaluation("val", shuffled=True) if len(self.data.split("val")) else []
+        return self._evaluation("val", shuffled=True) if len(self.data.rows("val")) else []
 
     def test_dataloader(self) -> EvaluationBatches:
         return self._evaluation("test")
 
-    def predict_dataloader(self) -> EvaluationBatches:
-        return self._evaluation("test")
+    predict_dataloader = test_dataloader
 
     def teardown(self, stage: str) -> None:
         vars(self).pop("_store", None)  # frees the GPU, and the next trainer may use another device
 
     def _evaluation(self, split: str, shuffled: bool = False) -> EvaluationBatches:
-        shard, steps = self._shard, self.data.preprocessing
+        shard, steps = self._shard, self.data.images.preprocessing
         return EvaluationBatches(self._store, self._rows(split), self.batch_size(shard.count), steps, shard, shuffled)
 
     @cached_property
     def _store(self) -> PixelStore:
-        return PixelStore(self.data.pixels, self.trainer.strategy.root_device if self.trainer else torch.device("cpu"))
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        return PixelStore(self.data.images.cache.pixels, device)
 
     @property
     def _shard(self) -> Shard:
         return Shard(self.trainer.global_rank, self.trainer.world_size) if self.trainer else Shard()
 
     def _rows(self, split: str) -> Rows:
-        table = self.data.split(split)
-        return Rows(*(torch.tensor(column.to_numpy()) for column in (table["slot"], table["rank"], table.index)))
-
-
-def _suits(scale: Scale, labels: pd.Series) -> bool:
-    """New images may lack some of an earlier model's ranks; a few small numbers, though, are rather a new scale."""
-    keys, known = set(map(label_key, labels.unique())), {label_key(str(rank)) for rank in scale.ranks}
-    return keys <= known and (not scale.is_numeric or 2 * len(keys) > len(known))
+        rows = self.data.rows(split)
+        return Rows(*map(torch.tensor, (self.data.images.cache.slots[rows], self.data.target.ranks[rows], rows)))

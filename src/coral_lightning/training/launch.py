@@ -13,7 +13,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from coral_lightning.configuration.stored import new_config, resumed_config, settings_from
+from coral_lightning.configuration.stored import new_config, require_dataset, resumed_config
 from coral_lightning.data.read.tables import write_json_lines
 from coral_lightning.errors import UserError, explain, paste
 from coral_lightning.runs.directory import RUN_FILES, TABLE, RunDirectory
@@ -48,11 +48,7 @@ def launch(
         run, may_continue = RunDirectory(Path(config.resume).expanduser().absolute()), True
         stored = resumed_config(run.read_config(), config, overrides)
     else:
-        if config.dataset.name is None:
-            raise UserError(
-                "Choose the data with dataset=NAME: folder, table, utkface, morph2, afad, cacd or synthetic. "
-                "For a first try: experiment=demo"
-            )
+        require_dataset(config)
         run, stored = RunDirectory(output), new_config(config, overrides)
         is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and run.is_taken
         if may_continue := is_requeued and run.read_config()["command"] == stored["command"]:
@@ -77,10 +73,11 @@ def launch(
                 if frame is not None:
                     stored["dataset"]["file"] = str(write_json_lines(frame, run.path / TABLE))
             run.start(stored)
+        is_planned = may_continue and run.has_split
         if in_process and is_single:
-            _train_here(run, stored, started, callbacks)
+            _train_here(run, stored, is_planned, started, callbacks)
         else:
-            _supervise(run, stored, started)
+            _supervise(run, stored, is_planned, started)
     return run
 
 
@@ -101,11 +98,13 @@ def _refuse_losses(run: RunDirectory, config: dict[str, Any], overwrite: object)
         )
 
 
-def _train_here(run: RunDirectory, config: dict[str, Any], started: float, callbacks: Sequence[Any]) -> None:
+def _train_here(
+    run: RunDirectory, config: dict[str, Any], is_planned: bool, started: float, callbacks: Sequence[Any]
+) -> None:
     from coral_lightning.training.job import run_job
 
     try:
-        run_job(settings_from(config), run, started, callbacks)
+        run_job(config, is_planned, run, started, callbacks)
     except (UserError, OSError) as error:
         with suppress(UserError):
             run.write_error(explain(error))
@@ -115,8 +114,9 @@ def _train_here(run: RunDirectory, config: dict[str, Any], started: float, callb
         raise
 
 
-def _supervise(run: RunDirectory, config: dict[str, Any], started: float) -> None:
-    job = json.dumps({"directory": str(run.path), "config": config, "started": started, "modules": sys.path})
+def _supervise(run: RunDirectory, config: dict[str, Any], is_planned: bool, started: float) -> None:
+    facts = {"directory": str(run.path), "config": config, "is_planned": is_planned, "started": started}
+    job = json.dumps(facts | {"modules": sys.path})
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "coral_lightning.training.worker"],
         # A notebook passes on its own matplotlib backend, which the worker may be unable to import.

@@ -1,4 +1,4 @@
-"""The one LightningModule."""
+"""The LightningModule, which trains and validates a model."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -12,26 +12,27 @@ from torch import Tensor, nn
 from torchmetrics.functional import mean_absolute_error, mean_squared_error
 
 from coral_lightning.configuration.overrides import compose_training
-from coral_lightning.configuration.stored import new_config, settings_from
+from coral_lightning.configuration.stored import new_config, settings_from, without_paths
 from coral_lightning.data.batches import derived_seed
-from coral_lightning.data.prepare import preprocessing_for
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.data.read.labels import scale_from_ranks
 from coral_lightning.errors import UserError
 from coral_lightning.model.decoder import Decoder
-from coral_lightning.model.model import Model, Validation
+from coral_lightning.model.model import Calibration, Model, Validation
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.ordinal.scale import Label
 from coral_lightning.plugins import import_plugins
-from coral_lightning.runs.checkpoint import load_model, pack, read_checkpoint, unpack
+from coral_lightning.runs.checkpoint import pack, read_checkpoint, unpack
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.datamodule import OrdinalDataModule
 from coral_lightning.training.new_model import model_for_data, new_model, provenance_for
-from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates
+from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates, loss_weights
 from coral_lightning.training.own_batches import as_batch
-from coral_lightning.training.plan import Schedule, loss_weights
-from coral_lightning.training.recipes import complete
+from coral_lightning.training.plan import Machine, Plan, decide_plan
+from coral_lightning.training.schedule import Schedule
+from coral_lightning.training.setup import load_parent, preprocessing_of
 
+_ASSUMED_IMAGES = 1024  # in a user's own loader
 _STEPS_BETWEEN_LOGS = 25  # logging takes a fifth of the host's time in a step, and checking waits for the GPU
 _LONGEST_OPEN_WARMUP = 200  # steps; a Trainer's max_epochs may be no more than a ceiling for early stopping
 
@@ -49,9 +50,21 @@ class TrainingLoss(nn.Module):
 
 
 class OrdinalModule(LightningModule):
-    """Give it an `OrdinalDataModule`, whose overrides it shares; or the ranks and overrides, for your own loaders.
+    """An ordinal image model for use with your own Lightning `Trainer`. Its checkpoints open with `load`.
 
-    It logs `train_loss`, and `val_` and `test_` with `loss`, `mae`, `rmse` and `accuracy`.
+    It logs `train_loss`, and `loss`, `mae`, `rmse` and `accuracy` with `val_` or `test_` in front.
+
+    Args:
+        source: An `OrdinalDataModule`, whose overrides then apply here too. For your own DataLoader, give the ranks
+            instead, lowest first. Its batches are then images of (3, size, size), as uint8 or from 0 to 1, and rank
+            indices.
+        *overrides: Keys as `coral-lightning train` takes them, if `source` is a list of ranks.
+        settings: For this package's own use, when `source` is a stored model.
+
+    Example:
+        >>> module = OrdinalModule(["none", "mild", "severe"], "backbone=tiny", "image_size=32")
+        >>> module(torch.zeros(4, 32, 32, 3)).shape  # the logits of "above none" and "above mild"
+        torch.Size([4, 2])
     """
 
     task_weights: Tensor
@@ -67,7 +80,7 @@ class OrdinalModule(LightningModule):
         if isinstance(source, OrdinalDataModule):
             if overrides:
                 raise UserError("Give the overrides to OrdinalDataModule; the module takes them from there.")
-            settings, model = source.settings, model_for_data(source.settings, source.data, source.ancestor)
+            settings, model = source.plan, model_for_data(source.start)
         elif isinstance(source, Model):
             settings, model = settings or TrainSettings(), source
         else:
@@ -85,16 +98,15 @@ class OrdinalModule(LightningModule):
         self.register_buffer("class_weights", class_weights)
         self.schedule: Schedule | None = None  # by default, as long as the Trainer's run
         self.fast_loss: Callable[[Tensor, Tensor], Tensor] | None = None
-        self.validation, self.val_mae = model.validation, model.val_mae  # None while they are out of date
-        self._familiarity = model.familiarity
+        self.calibration, self.val_mae = replace(model.calibration, refitted=None), model.val_mae
         self._evaluated: list[tuple[Tensor, ...]] = []
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **_: Any) -> Self:  # type: ignore[override]
-        """Takes any of this package's checkpoints, and runs no code from it."""
+        """Open any of this package's checkpoints, without running code from it."""
         content = read_checkpoint(Path(checkpoint_path))
         settings = settings_from(content.get("hyper_parameters", {}))
-        return cls(unpack(content, checkpoint_path), settings=settings).to(map_location or "cpu")
+        return cls(unpack(content, Path(checkpoint_path)), settings=settings).to(map_location or "cpu")
 
     @property
     def final_network(self) -> OrdinalNetwork:
@@ -103,8 +115,9 @@ class OrdinalModule(LightningModule):
 
     @property
     def model(self) -> Model:
-        state: Any = {"validation": self.validation, "val_mae": self.val_mae, "familiarity": self._familiarity}
-        return replace(self._start, network=self.final_network, refitted=None, epoch=self.current_epoch + 1, **state)
+        """The model as it stands now."""
+        state: Any = {"calibration": self.calibration, "val_mae": self.val_mae, "epoch": self.current_epoch + 1}
+        return replace(self._start, network=self.final_network, **state)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.final_network(pixels)
@@ -114,14 +127,14 @@ class OrdinalModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         spec, data = self._start.spec, self._datamodule
-        if data and (data.scale, data.data.preprocessing.size) != (spec.scale, spec.preprocessing.size):
+        if data and (data.scale, data.data.images.preprocessing.size) != (spec.scale, spec.preprocessing.size):
             raise UserError(
                 f"The data must have the model's scale, {spec.scale}, and image_size={spec.preprocessing.size}."
             )
 
         before = self._start.provenance
         if stage == "fit" and data and data.data.fingerprints != before.fingerprints:  # a loaded model meets new images
-            self._start = replace(self._start, provenance=provenance_for(data.settings, data.data, before))
+            self._start = replace(self._start, provenance=provenance_for(data.plan, data.data, before))
 
     def configure_optimizers(self) -> Any:
         if self.schedule is None:
@@ -144,7 +157,7 @@ class OrdinalModule(LightningModule):
         self._loss = self.fast_loss or self.training_loss().forward
         decay = self.settings.optimizer.average
         self._average = MovingAverage(self.averaged, self.network, decay) if self.averaged and decay else None
-        self._familiarity = None
+        self.calibration = replace(self.calibration, unfamiliar=None)
 
     def on_train_epoch_start(self) -> None:
         # Dropout then depends on the epoch alone, so resuming needs no stored random state.
@@ -153,8 +166,8 @@ class OrdinalModule(LightningModule):
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         batch = as_batch(batch, self._start.spec)
-        if self.validation:
-            self.validation = self.val_mae = None
+        if self.val_mae is not None:  # the weights are about to change
+            self.calibration, self.val_mae = Calibration(), None
         loss = self._loss(batch.pixels, batch.target)
         self._unlogged.append((loss.detach() * len(batch.target), len(batch.target)))
         is_last = self.trainer.is_last_batch or (self.schedule and self.global_step + 1 >= self.schedule.steps)
@@ -182,7 +195,8 @@ class OrdinalModule(LightningModule):
         self._evaluated.append((logits, losses * self.class_weights[batch.target], batch.target, batch.index))
 
     def on_validation_epoch_end(self) -> None:
-        self.validation, self.val_mae = self._log_evaluation("val")
+        validation, self.val_mae = self._log_evaluation("val")
+        self.calibration = replace(self.calibration, validation=validation)
 
     test_step = validation_step
 
@@ -192,16 +206,13 @@ class OrdinalModule(LightningModule):
     def predict_step(self, batch: Any, batch_index: int) -> dict[str, Any]:
         batch = as_batch(batch, self._start.spec)
         outputs = Decoder([self.model]).read([self(batch.pixels).float().cpu()])
-        labels = self._start.spec.scale.labels(outputs.rank.numpy())
-        return {
-            "prediction": labels,
-            "rank": outputs.rank,
-            "probabilities": outputs.probabilities,
-            "index": batch.index,
+        labels = self._start.spec.scale.labels(outputs["rank"].numpy())
+        return {"prediction": labels, "index": batch.index} | {
+            name: outputs[name] for name in ("rank", "probabilities")
         }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(pack(self.model))
+        checkpoint.update(pack(self.model), hyper_parameters=without_paths(asdict(self.settings)))
 
     @property
     def _datamodule(self) -> OrdinalDataModule | None:
@@ -209,7 +220,7 @@ class OrdinalModule(LightningModule):
         return data if isinstance(data, OrdinalDataModule) else None
 
     def _log_evaluation(self, stage: str) -> tuple[Validation, float]:
-        """Over every image exactly once, whatever the number of devices."""
+        """Score every image exactly once, whatever the number of devices."""
         parts = [self._from_all_devices(torch.cat(part)) for part in zip(*self._evaluated, strict=True)]
         self._evaluated.clear()
         if (index := parts[-1]).min() >= 0:
@@ -219,9 +230,11 @@ class OrdinalModule(LightningModule):
         (logits, losses, ranks, index), data = parts, self._datamodule
         self._require_finite(logits)
         values = torch.tensor(self._start.spec.scale.values)
-        true = torch.tensor(data.data.table["value"].to_numpy())[index] if data and index.min() >= 0 else values[ranks]
+        true, subjects = values[ranks], torch.arange(len(ranks))
+        if data and index.min() >= 0:
+            true, subjects = (torch.tensor(part)[index] for part in (data.data.target.values, data.data.units))
         with torch.autocast("cpu", enabled=False):
-            predicted = Decoder([self.model]).read([logits.float()]).rank
+            predicted = Decoder([self.model]).read([logits.float()])["rank"]
         scores = {
             "loss": losses.mean().item(),
             "mae": mean_absolute_error(values[predicted], true).item(),
@@ -229,7 +242,7 @@ class OrdinalModule(LightningModule):
             "accuracy": (predicted == ranks).float().mean().item(),
         }
         self.log_dict({f"{stage}_{name}": value for name, value in scores.items()}, sync_dist=True)
-        return Validation(logits.float().clone(), true), scores["mae"]
+        return Validation(logits.float().clone(), true, subjects), scores["mae"]
 
     def _from_all_devices(self, tensor: Tensor) -> Tensor:
         return self.trainer.strategy.all_gather(tensor).reshape(-1, *tensor.shape[1:]).cpu()
@@ -247,13 +260,12 @@ class OrdinalModule(LightningModule):
             )
 
 
-def _for_ranks(ranks: Sequence[Label], overrides: Sequence[str]) -> tuple[TrainSettings, Model]:
+def _for_ranks(ranks: Sequence[Label], overrides: Sequence[str]) -> tuple[Plan, Model]:
     settings = settings_from(new_config(*compose_training(overrides)))
     if "balanced" in (settings.class_weights, settings.task_weights) or settings.task_weights == "paper":
         raise UserError("With your own loader the labels are not known beforehand, so give the weights as a list.")
     import_plugins(settings.plugins)
-    ancestor = load_model(Path(settings.init)) if settings.init else None
-    settings = complete(settings, images=1024, ancestor=ancestor.spec if ancestor else None)
-    assert settings.image_size
-    steps = ancestor.spec.preprocessing if ancestor else preprocessing_for(settings.dataset, settings.image_size)
-    return settings, new_model(settings, scale_from_ranks(list(ranks)), steps, Provenance(), ancestor)
+    parent = load_parent(settings)
+    spec = parent.spec if parent else None
+    plan = decide_plan(settings, _ASSUMED_IMAGES, spec, Machine())
+    return plan, new_model(plan, scale_from_ranks(list(ranks)), preprocessing_of(plan, spec), Provenance(), parent)

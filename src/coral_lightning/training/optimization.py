@@ -1,11 +1,14 @@
-"""The optimiser, its rates, and the moving average of the weights."""
+"""The optimiser, its learning rates, the weights of the loss, and the moving average of the model."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from coral_lightning.errors import UserError
+from coral_lightning.errors import UserError, require_choice
+from coral_lightning.model.losses import balanced_weights, importance_weights
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.plan import LARGEST_BATCH
@@ -15,21 +18,21 @@ _LR_PER_WEIGHT, _HIGHEST_LR = 0.07, 1e-2
 
 
 def learning_rates(settings: TrainSettings, backbone: nn.Module, batch_size: int) -> tuple[float, float]:
-    """The backbone's rate, and that of the head's weights."""
+    """The learning rate of the backbone, and that of the head's weights."""
     keys, given = settings.backbone, settings.optimizer.lr
     if given is not None and given <= 0:
         raise UserError(f"optimizer.lr={given} must be positive.")
     reference, factor = keys.scratch_lr or _CAUTIOUS_LR, 1.0
     if keys.pretrained or settings.init:
-        reference = keys.lr or _rate_for_weights(backbone)
+        reference = keys.lr or _lr_for_weights(backbone)
         factor = keys.head_lr_factor or (1.0 if keys.lr else max(1.0, _HEAD_LR / reference))
     lr = given or reference * math.sqrt(batch_size / LARGEST_BATCH)
     return lr, lr * factor
 
 
 @torch.no_grad()
-def _rate_for_weights(backbone: nn.Module) -> float:
-    """Under batch normalisation only a step's size against the weights' matters, and theirs vary tenfold by recipe."""
+def _lr_for_weights(backbone: nn.Module) -> float:
+    """Under batch normalisation a step counts only in proportion to the weights, whose size varies tenfold."""
     kernels = [part.weight for part in backbone.modules() if isinstance(part, nn.Conv2d)]
     if not kernels or sum(isinstance(part, nn.BatchNorm2d) for part in backbone.modules()) < len(kernels) / 2:
         return _CAUTIOUS_LR
@@ -52,7 +55,7 @@ def create_optimizer(
         {"name": "backbone", "params": trained(network.backbone, matrices=True), "weight_decay": decay},
         {"name": "head", "params": trained(network.head, matrices=True), "weight_decay": decay, "lr": head_lr},
         {"name": "backbone_biases", "params": trained(network.backbone, matrices=False)},
-        # Adam moves a bias by about the rate per step, and the thresholds have many logits to cover.
+        # Adam moves a bias by about the learning rate in a step, and the biases have many logits to cover.
         {
             "name": "head_biases",
             "params": trained(network.head, matrices=False),
@@ -63,7 +66,7 @@ def create_optimizer(
 
 
 class MovingAverage:
-    """Holds on to both models' tensors. timm's and Lightning's averaging look them all up again at every step."""
+    """Averages weights. It keeps both models' tensors, which timm's and Lightning's look up again at every step."""
 
     def __init__(self, averaged: nn.Module, current: nn.Module, decay: float) -> None:
         if not 0 < decay < 1:
@@ -77,3 +80,22 @@ class MovingAverage:
         torch._foreach_lerp_(self._floats[0], self._floats[1], 1 - min(self.decay, step / (step + 10)))
         if self._integers:
             torch._foreach_copy_(self._integers[0], self._integers[1])
+
+
+def loss_weights(settings: TrainSettings, counts: Tensor, has_tasks: bool) -> tuple[Tensor, Tensor]:
+    """The weights of the K-1 tasks and of the K classes."""
+    if not has_tasks and settings.task_weights != "uniform":
+        raise UserError(f"head={settings.head.name} has no tasks to weigh. Drop task_weights, or use class_weights.")
+    return (
+        _weights("task_weights", settings.task_weights, len(counts) - 1, "paper", lambda: importance_weights(counts)),
+        _weights("class_weights", settings.class_weights, len(counts), "balanced", lambda: balanced_weights(counts)),
+    )
+
+
+def _weights(key: str, value: Any, length: int, formula_name: str, formula: Callable[[], Tensor]) -> Tensor:
+    if not isinstance(value, list):
+        require_choice(key, value, ["uniform", formula_name, "[a list of numbers]"])
+        return formula().float() if value == formula_name else torch.ones(length)
+    if len(value) != length or not all(isinstance(item, int | float) and 0 < item < math.inf for item in value):
+        raise UserError(f"On this scale {key} must be {length} positive numbers, but it is {value}.")
+    return torch.tensor(value, dtype=torch.float32)

@@ -7,11 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.system.progress import progress_bar, say
 from coral_lightning.training.callbacks import History
-from coral_lightning.training.plan import Schedule
+from coral_lightning.training.plan import Plan
+from coral_lightning.training.schedule import Schedule
+from coral_lightning.training.trainer import Hardware
 
 _UNTIMED_STEPS = 2  # the first ones allocate memory and choose kernels
 _SECONDS_TO_JUDGE, _STEPS_TO_JUDGE = 2.0, 20
@@ -20,6 +24,8 @@ _STEPS_PER_INFERENCE = 0.4  # an image costs this share of a training image to v
 
 
 class Progress(Callback):
+    """Shows a progress bar, and a line for each epoch."""
+
     def __init__(self, schedule: Schedule, history: History, shows_steps: bool) -> None:
         self.schedule, self.history, self.shows_steps = schedule, history, shows_steps
 
@@ -46,8 +52,10 @@ class Progress(Callback):
 
 @dataclass
 class Deadline:
+    """The end of a time budget."""
+
     at: float  # when the model must have been scored, by `time.time`
-    time_closing: Callable[[], float]  # a fresh measure of the seconds that will follow training
+    time_finishing: Callable[[], float]  # a fresh measure of the seconds that will follow training
     on_planned: Callable[[], None]
 
 
@@ -59,14 +67,14 @@ class Pace(Callback):
     """
 
     def __init__(
-        self, schedule: Schedule, validation_steps: float, closing_steps: float, deadline: Deadline | None
+        self, schedule: Schedule, validation_steps: float, scoring_steps: float, deadline: Deadline | None
     ) -> None:
-        """The work of one validation, and of all that follows training, is given in training steps' worth of images."""
+        """The images of one validation, and those scored after training, are counted in batches."""
         self.schedule, self.deadline = schedule, deadline
-        self._validation_steps, self._closing_steps = validation_steps, closing_steps
+        self._validation_steps, self._scoring_steps = validation_steps, scoring_steps
         self._step_seconds: list[float] = []  # since the last plan
         self._pauses: list[float] = []  # between epochs
-        self._closings: list[float] = []
+        self._finishing_times: list[float] = []
         self._last_step, self._has_spoken = 0.0, False
         self._plans_at = schedule.warmup_steps if deadline else None
 
@@ -97,20 +105,49 @@ class Pace(Callback):
         if self.deadline:
             self._plan(self.deadline, step, per_step, pause)
         if trainer.is_global_zero and not self._has_spoken:
-            seconds = (schedule.steps - step + self._closing_steps * _STEPS_PER_INFERENCE) * per_step + 1
+            seconds = (schedule.steps - step + self._scoring_steps * _STEPS_PER_INFERENCE) * per_step + 1
             say(f"Expect about {_duration(seconds)} more, for {schedule.steps:,} steps in all.")
         self._has_spoken = True
 
     def _plan(self, deadline: Deadline, step: int, per_step: float, pause: float) -> None:
-        self._closings.append(deadline.time_closing())
-        seconds = deadline.at - statistics.median(self._closings) - pause - time.time()
-        fewest = max(1, (self.schedule.steps - step) // 4) if self._has_spoken else step  # to bring the rate down
+        self._finishing_times.append(deadline.time_finishing())
+        seconds = deadline.at - statistics.median(self._finishing_times) - pause - time.time()
+        fewest = (
+            max(1, (self.schedule.steps - step) // 4) if self._has_spoken else step
+        )  # to bring the learning rate down
         left = max(fewest, math.floor(seconds / per_step))
         self.schedule.move_end(step, step + left)
         deadline.on_planned()
         is_far = seconds > _SECONDS_TO_REPLAN and left > max(_STEPS_TO_JUDGE, step / 4)
         self._plans_at = step + left // 2 if is_far else None
         self._step_seconds, self._last_step = [], time.time()
+
+
+def fastest_of(work: Callable[[], object]) -> float:
+    """The seconds that `work` takes, after one call to warm up."""
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times[1:])
+
+
+def seconds_per_image(plan: Plan, hardware: Hardware) -> float:
+    """Time a training step of the plan's network."""
+    size, device = plan.image_size, hardware.first_device
+    network = OrdinalNetwork(plan.architecture(num_ranks=2))
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.freeze(plan.backbone.frozen or 0, bool(plan.backbone.frozen_depthwise))
+    pixels = 255 * torch.rand(16 if device.type == "cpu" else 128, size, size, 3, device=device)
+
+    def step() -> float:
+        with torch.autocast(device.type, hardware.autocast_type, enabled=hardware.autocast_type is not None):
+            loss = network(pixels).sum()
+        loss.backward()
+        return loss.item()
+
+    return fastest_of(step) / len(pixels)
 
 
 def _duration(seconds: float) -> str:

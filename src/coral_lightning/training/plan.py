@@ -1,112 +1,217 @@
-"""What follows from the settings and the number of images: batch, length, schedule and loss weights."""
+"""The plan of a run: every key that the user left open, decided once. Imports no torch.
+
+Unless there is a time budget, a plan depends on the keys and the data alone, and never on the hardware.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
+from omegaconf import OmegaConf
 
+from coral_lightning.configuration.overrides import CONF
 from coral_lightning.errors import UserError, require_choice
-from coral_lightning.model.losses import balanced_weights, importance_weights
-from coral_lightning.settings import OptimizerSettings, TrainSettings
+from coral_lightning.model.spec import Architecture, ModelSpec
+from coral_lightning.settings import FACE_SET_NAMES, AugmentSettings, TrainSettings
+from coral_lightning.training.budget import FACE_LADDER, LADDER, affordable_images
+from coral_lightning.training.schedule import Schedule, make_schedule
 
-LARGEST_BATCH, SMALLEST_BATCH = 256, 16
-_STEPS_PER_EPOCH = 32
+LARGEST_BATCH, _SMALLEST_BATCH = 256, 16
+_AUTO = "auto"
+_LENGTH, _LITE_LENGTH = (10, 300), (6, 200)  # epochs, and the fewest steps
+_STEPS_PER_EPOCH, _LITE_IMAGES_PER_SQUARED_BATCH = 32, 16
+_PIXELS_IN_A_LAPTOPS_BATCH = 128 * 120**2
+_INIT_SHARE = 0.2  # of the usual length
+_LONG_RUN = 4  # epochs; a shorter run gains nothing from strong augmentation or from averaging
+_AVERAGE = 0.99
+Settings = TypeVar("Settings")
 
 
-@dataclass
-class Schedule:
-    """Warm up, then fall in a line to zero. If the end moves, the line bends towards the new one."""
+@dataclass(frozen=True)
+class Plan(TrainSettings):
+    """Settings with no open key. A run stores its plan as config.yaml, and reads it back to resume."""
 
-    steps: int
-    steps_per_epoch: int
-    warmup_steps: int
-    is_constant: bool = False
-    replans: list[list[int]] = field(default_factory=list)  # each [step, the end that was planned until then]
-
-    @staticmethod
-    def of(settings: OptimizerSettings, steps: int, steps_per_epoch: int) -> "Schedule":
-        require_choice("optimizer.schedule", settings.schedule, ["linear", "constant"])
-        if not 0 <= settings.warmup < 1:
-            raise UserError("optimizer.warmup is a share of the steps, between 0 and 1.")
-        warmup_steps, replans = max(1, round(settings.warmup * steps)), list(settings.replans or [])
-        if not all(isinstance(pair, list) and len(pair) == 2 and warmup_steps < pair[0] < pair[1] for pair in replans):
-            raise UserError("optimizer.replans does not fit this length. Give it as a run printed it, or drop it.")
-        return Schedule(steps, steps_per_epoch, warmup_steps, settings.schedule == "constant", replans)
+    image_size: int = field(kw_only=True)
+    batch_size: int = field(kw_only=True)
 
     @property
-    def epochs(self) -> int:
-        return math.ceil(self.steps / self.steps_per_epoch)
+    def augmentation(self) -> AugmentSettings:
+        """`light` keeps the mirrors and the shift, which is all that helps in a run of an epoch or two."""
+        full = self.dataset.augment
+        if self.augment == "light":
+            return AugmentSettings(full.flip, full.flip_vertical, full.shift)
+        return full if self.augment else AugmentSettings()
 
-    def factor(self, step: int) -> float:
-        if self.is_constant:
-            return 1.0
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
-        start, height = self.warmup_steps, 1.0
-        for until, end in self.replans:
-            if step <= until:
-                return height * (end - step) / (end - start)
-            start, height = until, height * (end - until) / (end - start)
-        return max(0.0, height * (self.steps - step) / max(1, self.steps - start))
+    def architecture(self, num_ranks: int) -> Architecture:
+        """The network that this plan trains."""
+        backbone, head = self.backbone, self.head
+        flags = bool(head.ordered), bool(backbone.normalize)
+        return Architecture(str(backbone.name), str(head.name), num_ranks, self.image_size, *flags, backbone.stages)
 
-    def move_end(self, step: int, end: int) -> None:
-        """The rates up to `step` stay as they were, so that the final schedule repeats the run."""
-        if step > self.warmup_steps:
-            self.replans.append([step, self.steps])
-        self.steps = end
+    def batch_for(self, images: int, devices: int) -> int:
+        """The total batch, cut to the number of images and rounded up to give each device two or more."""
+        return devices * max(2, math.ceil(min(self.batch_size, images) / devices))
 
-
-def power_of_two_batch(wanted: float, largest: int = LARGEST_BATCH) -> int:
-    return 2 ** int(math.log2(min(max(wanted, SMALLEST_BATCH), largest)))
+    def with_length(self, schedule: Schedule) -> "Plan":
+        """The plan that repeats a run whose length was set by a time budget."""
+        warmup = round(schedule.warmup_steps / schedule.steps, 9)
+        optimizer = replace(self.optimizer, warmup=warmup, replans=list(schedule.replans) or None)
+        trainer = self.trainer | {"max_steps": schedule.steps}
+        return replace(self, trainer=trainer, optimizer=optimizer, estimated_steps=None)
 
 
-def choose_batch_size(settings: TrainSettings, images: int, devices: int) -> int:
-    """A size that the command names must suit the devices; any other is rounded up until it does."""
-    given = settings.batch_size
-    if given is not None and settings.is_given("batch_size") and (given % devices or given < 2 * devices):
+class Machine(NamedTuple):
+    """What a plan needs to know about the machine. Only a time budget measures its speed."""
+
+    devices: int = 1
+    seconds_left: Callable[[], float] = lambda: math.inf
+    seconds_per_image: Callable[[Plan], float] | None = None
+
+
+def decide_plan(settings: TrainSettings, images: int, parent: ModelSpec | None, machine: Machine) -> Plan:
+    """Decide every open key.
+
+    Args:
+        settings: The user's keys.
+        images: About how many images there are to train on.
+        parent: The model that `init` names, if any.
+        machine: The number of devices, and a way to measure their speed.
+    """
+    _check(settings, machine.devices)
+    settings = _following(settings, parent) if parent else _with_recipes_backbone(settings)
+    if settings.time_budget is None or machine.seconds_per_image is None:
+        return _complete(settings, images, bool(parent))
+
+    is_open = settings.backbone.name == _AUTO and settings.backbone.pretrained in (None, True)
+    ladder = FACE_LADDER if settings.dataset.name in FACE_SET_NAMES else LADDER
+
+    def with_choice(backbone: str, image_size: int) -> TrainSettings:
+        chosen = replace(settings, backbone=_filled(settings.backbone, _preset(backbone)))
+        return replace(chosen, image_size=settings.image_size or image_size) if is_open else settings
+
+    probe = _complete(with_choice(ladder[0].backbone, 96), images, bool(parent))
+    seconds_per_pixel = machine.seconds_per_image(probe) / probe.image_size**2
+    seconds, limits = machine.seconds_left(), (settings.trainer.get(key) for key in ("max_epochs", "max_steps"))
+    has_length = settings.optimizer.epochs is not None or any(limit not in (None, -1) for limit in limits)
+    needed = make_schedule(probe, math.ceil(images / probe.batch_size)).steps * probe.batch_size * has_length
+    chosen = ladder[0]
+    seen = affordable_images(seconds, seconds_per_pixel * probe.image_size**2, images)
+    for choice in ladder if is_open else ():
+        cost = seconds_per_pixel * choice.cost * (settings.image_size or choice.image_size) ** 2
+        count = affordable_images(seconds, cost, images)
+        if choice is ladder[0] or count >= (needed or max(choice.epochs * images, choice.images)):
+            chosen, seen = choice, count
+    settings = with_choice(chosen.backbone, chosen.image_size)
+    if has_length:
+        return _complete(settings, images, bool(parent))
+    settings = replace(settings, optimizer=replace(settings.optimizer, epochs=max(1, round(seen / images))))
+    plan = _complete(settings, images, bool(parent))
+    return replace(plan, estimated_steps=max(10, round(seen / min(images, plan.batch_size))))
+
+
+def _check(settings: TrainSettings, devices: int) -> None:
+    batch, augment = settings.batch_size, settings.dataset.augment
+    if batch is not None and (batch % devices or batch < 2 * devices):
         raise UserError(
-            f"batch_size={given} is the total over {devices} device(s), "
+            f"batch_size={batch} is the total over {devices} device(s), "
             f"so it must be a multiple of {devices} and at least {2 * devices}."
         )
-    batch = given or power_of_two_batch(images / _STEPS_PER_EPOCH)
-    return devices * max(2, math.ceil(min(batch, images) / devices))
+    if not isinstance(settings.backbone.pretrained, bool | str | None):
+        raise UserError(f"backbone.pretrained={settings.backbone.pretrained} must be true, false or a weights file.")
+    if settings.time_budget is not None and not settings.time_budget > 0:
+        raise UserError(f"time_budget={settings.time_budget} must be a number of seconds.")
+    if settings.time_budget is not None and devices > 1:
+        raise UserError("time_budget measures one device. Drop it, or set trainer.devices=1.")
+    if settings.augment is not None:
+        require_choice("augment", str(settings.augment).lower(), ["true", "false", "light"])
+    for name in ("shift", "min_scale", "colour", "erase"):
+        if not 0 <= (share := getattr(augment, name)) <= 1 or (name == "min_scale" and share == 0):
+            raise UserError(f"dataset.augment.{name}={share} must be a share between 0 and 1.")
 
 
-def make_schedule(settings: TrainSettings, batches: int) -> Schedule:
-    keys = ("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches")
-    epochs, steps, accumulated, limit = (settings.trainer.get(key) for key in keys)
-    epochs, steps = (None if value == -1 else value for value in (epochs, steps))  # Lightning's "no limit"
-    for key, value in zip(keys, (epochs, steps, accumulated), strict=False):
-        if value is not None and not (isinstance(value, int) and value > 0):
-            raise UserError(f"trainer.{key}={value} must be a whole number, at least 1.")
-    if limit is not None:
-        if not isinstance(limit, int | float) or limit <= 0:
-            raise UserError(f"trainer.limit_train_batches={limit} must be a positive count or share.")
-        batches = min(batches, limit) if isinstance(limit, int) else max(1, int(batches * limit))
-    per_epoch = math.ceil(batches / (accumulated or 1))
-    if epochs is None and steps is None:
-        epochs = max(1, settings.optimizer.epochs or 1, math.ceil((settings.optimizer.min_steps or 0) / per_epoch))
-    total = min(value for value in (steps, epochs and epochs * per_epoch) if value)
-    return Schedule.of(settings.optimizer, total, per_epoch)
+def _with_recipes_backbone(settings: TrainSettings) -> TrainSettings:
+    recipe, backbone = settings.unless_given, settings.backbone
+    if backbone.follows_recipe and recipe.backbone:
+        backbone = _filled(backbone, _preset(recipe.backbone))
+    return replace(settings, backbone=backbone, image_size=settings.image_size or recipe.image_size)
 
 
-def loss_weights(settings: TrainSettings, counts: Tensor, has_tasks: bool) -> tuple[Tensor, Tensor]:
-    """The weights of the K-1 tasks and of the K classes."""
-    if not has_tasks and settings.task_weights != "uniform":
-        raise UserError(f"head={settings.head.name} has no tasks to weigh. Drop task_weights, or use class_weights.")
-    return (
-        _weights("task_weights", settings.task_weights, len(counts) - 1, "paper", lambda: importance_weights(counts)),
-        _weights("class_weights", settings.class_weights, len(counts), "balanced", lambda: balanced_weights(counts)),
+def _following(settings: TrainSettings, parent: ModelSpec) -> TrainSettings:
+    """A parent model fixes the backbone and the image size, and is the default for the head."""
+    before, backbone = parent.architecture, settings.backbone
+    kept = {
+        "backbone": (backbone.name, before.backbone),
+        "backbone.stages": (backbone.stages, before.stages),
+        "backbone.normalize": (backbone.normalize, before.normalize),
+        "backbone.pretrained": (isinstance(backbone.pretrained, str), False),
+        "image_size": (settings.image_size, before.image_size),
+    }
+    for key, (given, needed) in kept.items():
+        if given not in (needed, None, _AUTO):
+            raise UserError(f"init brings its own backbone, weights and image size, so drop {key}.")
+    backbone = replace(backbone, name=before.backbone, stages=before.stages, normalize=before.normalize)
+    for preset in (_preset(file.stem) for file in sorted((CONF / "backbone").glob("*.yaml"))):
+        if (preset["name"], preset.get("stages")) == (before.backbone, before.stages):
+            backbone = _filled(backbone, preset)
+    is_same_head = settings.head.name in (None, before.head)
+    head = _filled(settings.head, {"name": before.head, "ordered": before.ordered if is_same_head else None})
+    return replace(settings, backbone=backbone, head=head, image_size=before.image_size)
+
+
+def _complete(settings: TrainSettings, images: int, has_parent: bool) -> Plan:
+    recipe, backbone = settings.unless_given, settings.backbone
+    if not backbone.name:
+        raise UserError("backbone=timm needs a model, such as backbone.name=convnext_tiny.fb_in22k.")
+    if backbone.name == _AUTO:
+        backbone = _filled(backbone, _preset(_default_backbone(settings)))
+    backbone = _filled(backbone, {"pretrained": True, "normalize": True})
+    image_size = settings.image_size or backbone.image_size or 120
+
+    # A lite backbone leaves part of its pretrained weights as they are, and learns most from many small steps.
+    is_lite = bool(backbone.pretrained and (backbone.stages or backbone.frozen_depthwise))
+    lengths = (
+        math.ceil(length * (_INIT_SHARE if has_parent else 1)) for length in (_LITE_LENGTH if is_lite else _LENGTH)
     )
+    optimizer = _filled(settings.optimizer, {"epochs": recipe.epochs, "min_steps": recipe.min_steps})
+    optimizer = _filled(optimizer, dict(zip(("epochs", "min_steps"), lengths, strict=True)))
+    epochs = max(0, settings.trainer.get("max_epochs") or 0) or optimizer.epochs or 1
+    # A small validation set often prefers an early epoch by chance, and averaged weights are good even then.
+    optimizer = _filled(optimizer, {"average": _AVERAGE if is_lite and epochs >= _LONG_RUN else 0.0})
+    wanted = math.sqrt(epochs * images / _LITE_IMAGES_PER_SQUARED_BATCH) if is_lite else images / _STEPS_PER_EPOCH
+    wanted = max(_SMALLEST_BATCH, min(wanted, _PIXELS_IN_A_LAPTOPS_BATCH / image_size**2, LARGEST_BATCH))
+    is_light = is_lite and settings.dataset.faces and epochs < _LONG_RUN
+    decided: dict[str, Any] = {
+        "backbone": backbone,
+        "head": _filled(settings.head, {"name": "coral", "ordered": True}),
+        "optimizer": optimizer,
+        "image_size": image_size,
+        "batch_size": settings.batch_size or recipe.batch_size or 2 ** int(math.log2(wanted)),
+        "augment": ("light" if is_light else True) if settings.augment is None else settings.augment,
+    }
+    return Plan(**vars(settings) | decided)
 
 
-def _weights(key: str, value: Any, length: int, formula_name: str, formula: Callable[[], Tensor]) -> Tensor:
-    if not isinstance(value, list):
-        require_choice(key, value, ["uniform", formula_name, "[a list of numbers]"])
-        return formula().float() if value == formula_name else torch.ones(length)
-    if len(value) != length or not all(isinstance(item, int | float) and 0 < item < math.inf for item in value):
-        raise UserError(f"On this scale {key} must be {length} positive numbers, but it is {value}.")
-    return torch.tensor(value, dtype=torch.float32)
+def _default_backbone(settings: TrainSettings) -> str:
+    weights = settings.backbone.pretrained
+    if isinstance(weights, str) and Path(weights).is_file():
+        from coral_lightning.model.weight_files import read_weight_file
+
+        names = read_weight_file(Path(weights))
+        if "conv1.weight" not in names:
+            return "convnext_atto"
+        return "resnet34" if "layer1.2.conv1.weight" in names else "resnet18_lite"
+    return "resnet34" if weights is False or settings.dataset.name in FACE_SET_NAMES else "convnext_atto"
+
+
+def _preset(name: str) -> Any:
+    """The keys that `backbone=NAME` sets."""
+    require_choice("unless_given.backbone", name, [file.stem for file in (CONF / "backbone").glob("*.yaml")])
+    return OmegaConf.to_container(OmegaConf.load(CONF / "backbone" / f"{name}.yaml"))
+
+
+def _filled(settings: Settings, defaults: dict[str, Any]) -> Settings:
+    """A copy in which the open keys have their values from `defaults`."""
+    chosen = {key: value for key, value in defaults.items() if getattr(settings, key) in (None, _AUTO)}
+    return replace(settings, **chosen)  # type: ignore[type-var]

@@ -22,7 +22,7 @@ from coral_lightning.model.devices import choose_device, has_fast_bf16, has_fast
 from coral_lightning.runs.directory import RunDirectory
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.callbacks import SafeCheckpointIO
-from coral_lightning.training.plan import Schedule
+from coral_lightning.training.schedule import Schedule
 
 _IMAGES_TO_REPAY_CUDNN_SEARCH = 500_000
 _UNSUPPORTED = {

@@ -30,7 +30,6 @@ def main() -> None:
         import torch
         from pytorch_lightning.callbacks import LambdaCallback
 
-        from coral_lightning.configuration.stored import settings_from
         from coral_lightning.training.job import run_job
     except ModuleNotFoundError as error:
         _stop(run, explain(error))
@@ -38,7 +37,7 @@ def main() -> None:
     # Lightning's handler exits with status 0, or hangs under DDP. Every write is atomic, so dying is safe.
     die_on_sigterm = LambdaCallback(on_train_start=lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        run_job(settings_from(job["config"]), run, job["started"], [die_on_sigterm])
+        run_job(job["config"], job["is_planned"], run, job["started"], [die_on_sigterm])
     except (UserError, OSError, ModuleNotFoundError) as error:
         _stop(run, explain(error))
     except RuntimeError as error:

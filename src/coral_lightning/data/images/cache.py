@@ -21,7 +21,7 @@ from zipfile import BadZipFile
 import numpy as np
 from filelock import FileLock, Timeout
 
-from coral_lightning.data.images.depth import PROVISIONAL_WHITE, dataset_white_level, white_level_for
+from coral_lightning.data.images.bit_depth import PROVISIONAL_WHITE, dataset_white_level, white_level_for
 from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.split.copies import SIGNATURE_LENGTH, signature
 from coral_lightning.data.split.neighbours import THUMBNAIL_SIZE, thumbnail

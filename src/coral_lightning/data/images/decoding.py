@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from coral_lightning.data.images.bit_depth import Brightness, HighBitDepth
 from coral_lightning.data.images.colour import srgb_transform
-from coral_lightning.data.images.depth import Brightness, HighBitDepth
 from coral_lightning.data.images.formats import TOO_LARGE, Picture, metadata_of, open_picture, picture_of
 from coral_lightning.errors import BadImage, UserError, require_extra
 

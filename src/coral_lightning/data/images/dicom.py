@@ -9,7 +9,7 @@ from PIL import Image
 from pydicom import Dataset, pixels
 
 from coral_lightning.data.images import dicom_codecs
-from coral_lightning.data.images.depth import HighBitDepth, white_level_for
+from coral_lightning.data.images.bit_depth import HighBitDepth, white_level_for
 from coral_lightning.data.images.formats import MAX_PIXELS, Picture
 from coral_lightning.data.read.names import is_placeholder
 from coral_lightning.errors import BadImage

@@ -7,7 +7,7 @@ from PIL import Image
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import COMPRESSION_INFO, ImageFileDirectory_v2
 
-from coral_lightning.data.images.depth import HighBitDepth
+from coral_lightning.data.images.bit_depth import HighBitDepth
 from coral_lightning.errors import BadImage, require_extra
 
 MAX_PIXELS = 120_000_000

@@ -9,6 +9,9 @@ from PIL import Image
 
 from coral_lightning.data.images.decoding import Decoded, ImageSource, Rendering, decode
 from coral_lightning.errors import UserError
+from coral_lightning.settings import DatasetSettings
+
+MAX_IMAGE_SIZE = 2048
 
 
 @dataclass(frozen=True)
@@ -54,3 +57,14 @@ class Preprocessing(Rendering):
         """What evaluation keeps of a stored square, or of an array or a tensor of them."""
         start = (self.stored - self.size) // 2
         return squares[..., start : start + self.size, start : start + self.size, :]
+
+
+def preprocessing_for(settings: DatasetSettings, image_size: int) -> Preprocessing:
+    """The preprocessing of a new model."""
+    if not 16 <= image_size <= MAX_IMAGE_SIZE:
+        raise UserError(f"image_size={image_size} must lie between 16 and {MAX_IMAGE_SIZE}.")
+    window = tuple(settings.window) if settings.window else None
+    if window and not (len(window) == 2 and all(0 < share <= 1 for share in window)):
+        raise UserError("dataset.window is two shares, of the width and of the height, such as [0.7,0.6].")
+    stored = Preprocessing.size_with_margin(image_size) if settings.margin else image_size
+    return Preprocessing(image_size, stored, window).with_white_level(settings.white_level)

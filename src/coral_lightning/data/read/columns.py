@@ -32,10 +32,10 @@ class Cells:
     header: list[str]  # empty if there is none
     frame: pd.DataFrame
 
-    def name(self, place: int) -> str:
-        return self.header[place] if self.header else str(place)
+    def name(self, index: int) -> str:
+        return self.header[index] if self.header else str(index)
 
-    def place(self, role: str, column: str | int | None) -> int | None:
+    def index(self, role: str, column: str | int | None) -> int | None:
         """Where the column that `dataset.ROLE_column` names is, if it is there."""
         if isinstance(column, int):
             if not 0 <= column < (width := self.frame.shape[1]):
@@ -43,23 +43,25 @@ class Cells:
                     f"dataset.{role}_column={column}, but {self.file} has columns 0 to {width - 1}; they count from 0."
                 )
             return column
-        places = [] if column is None else _places(self.header, column)
-        if len(places) > 1:
-            names = [self.header[place] for place in places]
+        indices = [] if column is None else _indices(self.header, column)
+        if len(indices) > 1:
+            names = [self.header[index] for index in indices]
             raise UserError(
                 f"{self.file} has several columns that fit: {names}. Give dataset.{role}_column as a number."
             )
-        return places[0] if places else None
+        return indices[0] if indices else None
 
-    def paths(self, column: str | int) -> tuple[list[str], set[int | None]]:
-        """The paths, from one column or a template over several, and the places of those columns."""
+    def texts(self, role: str, column: str | int) -> tuple[list[str], set[int | None]]:
+        """The cells of one column, or a template filled in from several, and the numbers of the columns used."""
         parts = _TEMPLATE_FIELD.split(str(column))
         if len(parts) == 1:
-            place = self.place("path", column)
-            return self.frame[place].tolist(), {place}
-        places = [self.place("path", int(name) if name.isdigit() else name) for name in parts[1::2]]
+            index = self.index(role, column)
+            return self.frame[index].tolist(), {index}
+        indices = [self.index(role, int(name) if name.isdigit() else name) for name in parts[1::2]]
         template = "{}".join(text.replace("{", "{{").replace("}", "}}") for text in parts[::2])
-        return list(map(template.format, *(self.frame[place].tolist() for place in places))), set(places)
+        rows = zip(*(self.frame[index].tolist() for index in indices), strict=True)
+        # A label with a part missing is empty, so that it is refused and does not become a rank of its own.
+        return [template.format(*row) if all(row) or role == "path" else "" for row in rows], set(indices)
 
 
 def read_cells(
@@ -71,20 +73,20 @@ def read_cells(
 ) -> tuple[Cells, dict[str, str | int]]:
     """`wanted` maps roles to the columns that must be there; columns named `one_hot` may stand in for the label's.
 
-    It comes back with numbers in place of the default names if the table has no header and only those columns.
+    It comes back with numbers in index of the default names if the table has no header and only those columns.
     """
     names = {role: _names_in(column) for role, column in wanted.items()}
 
     def is_header(cells: list[str]) -> bool:
         def has(columns: list[str]) -> bool:
-            return all(_places(cells, name) for name in columns)
+            return all(_indices(cells, name) for name in columns)
 
         return all(has(columns) or (role == "label" and one_hot and has(one_hot)) for role, columns in names.items())
 
     is_named = any(names.values())
     rows = read(lambda cells: is_named and is_header(cells))
     top = list(islice(rows, _HEADER_WITHIN))
-    start = next((place + 1 for place, (_, cells) in enumerate(top) if is_named and is_header(cells)), None)
+    start = next((index + 1 for index, (_, cells) in enumerate(top) if is_named and is_header(cells)), None)
     if start is None and is_named:
         is_bare = bool(top) and len(top[-1][1]) == len(wanted) and is_image(top[-1][1][0])
         numbered = dict(zip(wanted, range(len(wanted)), strict=True))
@@ -105,16 +107,16 @@ def _names_in(column: str | int) -> list[str]:
     return [name for name in _TEMPLATE_FIELD.findall(column) if not name.isdigit()] if "{" in column else [column]
 
 
-def _places(header: list[str], name: str) -> list[int]:
+def _indices(header: list[str], name: str) -> list[int]:
     keys, key = list(map(column_key, header)), column_key(name)
-    places = [place for place, other in enumerate(keys) if other == key]
-    if places or name != _DEFAULTS["path"]:
-        return places
-    return [place for place, other in enumerate(keys) if _USUAL_PATH_NAMES.fullmatch(other)]
+    indices = [index for index, other in enumerate(keys) if other == key]
+    if indices or name != _DEFAULTS["path"]:
+        return indices
+    return [index for index, other in enumerate(keys) if _USUAL_PATH_NAMES.fullmatch(other)]
 
 
 def _first_data_row(file: Path, top: list[Row], wanted: dict, is_image: Callable[[str], bool]) -> tuple[list[str], int]:
-    """With numbered columns: the header's cells, if there is one, and the place where the data starts."""
+    """With numbered columns: the header's cells, if there is one, and the index where the data starts."""
 
     def cell(cells: list[str], role: str) -> str:
         column = wanted.get(role)
@@ -123,14 +125,14 @@ def _first_data_row(file: Path, top: list[Row], wanted: dict, is_image: Callable
 
     labels = [cell(cells, "label") for _, cells in top]
     above: list[str] = []
-    for place, ((_, cells), label) in enumerate(zip(top, labels, strict=True)):
+    for index, ((_, cells), label) in enumerate(zip(top, labels, strict=True)):
         name = cell(cells, "path")
         # A header is neither a number, unless it is pandas' 0,1, nor a word that other rows have as their label.
         is_label = (parse_number(label) is not None and cells[:2] != ["0", "1"]) or (
             label and parse_number(label) is None and labels.count(label) > 1
         )
         if name and (is_label or is_image(name)):
-            return above, place
+            return above, index
         above = cells if name and (label or "label" not in wanted) else []
     raise UserError(
         f"No row of {file} has an image and a label in the columns {list(wanted.values())}, counting from 0."
@@ -141,18 +143,18 @@ def _no_header(file: Path, top: list[Row], wanted: dict, is_image: Callable[[str
     widest = max((cells for _, cells in top), key=lambda cells: sum(map(bool, cells)), default=[])
     message = f"{file} has no header with the columns {list(wanted.values())}; its first full row is {widest[:12]}."
     last = top[-1][1] if top else []
-    path = next((place for place, cell in enumerate(last) if has_image_extension(cell) or is_image(cell)), 0)
-    others = [place for place in range(len(widest)) if place != path]
+    path = next((index for index, cell in enumerate(last) if has_image_extension(cell) or is_image(cell)), 0)
+    others = [index for index in range(len(widest)) if index != path]
     if "label" not in wanted or not others:
         return UserError(f"{message} Name the column of paths 'path', or set dataset.path_column.")
     rows = pd.DataFrame([dict(enumerate(cells)) for _, cells in top if cells is not widest])
     if problem := one_hot_problem(widest, rows):
         return UserError(f"{message}\n{problem}")
-    label = next((place for place in others if _USUAL_LABEL_NAMES.search(column_key(widest[place]))), others[0])
+    label = next((index for index in others if _USUAL_LABEL_NAMES.search(column_key(widest[index]))), others[0])
     has_header = not is_image(widest[path])
     keys = [
-        paste(f"dataset.{role}_column", widest[place] if has_header and widest[place] else place)
-        for role, place in (("path", path), ("label", label))
+        paste(f"dataset.{role}_column", widest[index] if has_header and widest[index] else index)
+        for role, index in (("path", path), ("label", label))
     ]
     return UserError(f"{message}\nName them, or give their numbers from 0. These may be the ones:\n  {' '.join(keys)}")
 
@@ -160,14 +162,14 @@ def _no_header(file: Path, top: list[Row], wanted: dict, is_image: Callable[[str
 def one_hot_problem(header: list[str], frame: pd.DataFrame, label: int | None = None) -> str | None:
     """The advice to give if three or more neighbouring columns, the label's among them, mark one class a row."""
     sample = frame.head(1000)
-    binary = [place for place in sample if sample[place].isin(["0", "1", "0.0", "1.0"]).all()]
+    binary = [index for index in sample if sample[index].isin(["0", "1", "0.0", "1.0"]).all()]
     for start in range(len(binary)):
         for end in range(len(binary), start + 2, -1):
-            places = binary[start:end]
-            if (label is None or label in places) and (sample[places].astype(float).sum(axis=1) == 1).all():
-                if len(header) <= places[-1]:
+            indices = binary[start:end]
+            if (label is None or label in indices) and (sample[indices].astype(float).sum(axis=1) == 1).all():
+                if len(header) <= indices[-1]:
                     return "Its labels are one-hot columns. Add a header that names them, and give dataset.ranks."
-                key = paste("dataset.ranks", [header[place] for place in places])
+                key = paste("dataset.ranks", [header[index] for index in indices])
                 return f"Its labels are one-hot columns. Name them, reordered so that the lowest comes first:\n  {key}"
     return None
 

@@ -7,8 +7,13 @@ import numpy as np
 from coral_lightning.data.read.labels import label_key
 from coral_lightning.data.read.tables import Row, parse_number, read_rows, refuse_ambiguous_numbers
 from coral_lightning.errors import UserError
-from coral_lightning.ordinal.costs import check_cost
+from coral_lightning.ordinal.costs import NAMED_COSTS, check_cost
 from coral_lightning.ordinal.scale import Scale
+
+
+def read_cost(key: str, scale: Scale) -> str | list[list[float]]:
+    """What `cost=` stands for: the name of a built-in cost, or the matrix in a file."""
+    return key if key in NAMED_COSTS else read_cost_matrix(Path(key), scale).tolist()
 
 
 def read_cost_matrix(file: Path, scale: Scale) -> np.ndarray:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from coral_lightning.data.read.listing import name_key, walk_images
 from coral_lightning.data.read.names import split_mentioned
-from coral_lightning.data.read.source import ATTRIBUTE, Source
+from coral_lightning.data.read.source import ATTRIBUTE, Source, require_folder
 from coral_lightning.data.read.tables import parse_number, read_rows
 from coral_lightning.errors import UserError, listing
 from coral_lightning.settings import DatasetSettings
@@ -72,6 +72,8 @@ _MORPH_ETHNICITY = {"B": "black", "W": "white", "H": "hispanic", "A": "asian", "
 
 def read_face_set(settings: DatasetSettings) -> Source:
     face_set, root = FACE_SETS[str(settings.name)], Path(str(settings.root))
+    if root.is_file():
+        require_folder(root, "holds the images")
     paths = list(walk_images(root)) if root.is_dir() else []
     pattern = re.compile(rf"(?:^|/)(?P<name>{face_set.pattern})$")
     matches = {path: pattern.search(name_key(path)) for path in paths}

@@ -9,7 +9,14 @@ import pandas as pd
 from coral_lightning.data.read.labels import GRADE_NAME, label_key
 from coral_lightning.data.read.listing import glob_test, walk_images
 from coral_lightning.data.read.names import split_mentioned, split_named
-from coral_lightning.data.read.source import Source, folder_names, text_frame, with_pattern_fields
+from coral_lightning.data.read.source import (
+    Source,
+    folder_names,
+    path_pattern,
+    require_folder,
+    text_frame,
+    with_path_fields,
+)
 from coral_lightning.errors import UserError, listing, paste
 from coral_lightning.settings import DatasetSettings, as_list
 
@@ -18,22 +25,22 @@ _MANY_FOLDERS = 6
 
 def read_folder(settings: DatasetSettings) -> Source:
     root = Path(str(settings.root))
-    if not root.is_dir():
-        raise UserError(f"There is no folder {root}. Set dataset.root to the folder that holds one folder per label.")
+    require_folder(root, "holds one folder for each label")
     is_ignored = glob_test(as_list(settings.ignore))
     table = text_frame(path=[path for path in walk_images(root) if not is_ignored(path)])
     if table.empty:
         raise UserError(f"There are no images under {root}. Check dataset.root and dataset.ignore.")
     notes: list[str] = []
-    if settings.pattern:
-        table = with_pattern_fields(table, settings.pattern, notes)
+    table = with_path_fields(table, settings, notes)
     folders = folder_names(table["path"])
-    depth, splits = _split_level(root, folders, table["path"], is_strict="split" not in table)
+    depth, splits = _split_level(
+        root, folders, table["path"], is_strict="split" not in table and not (settings.resplit and "label" in table)
+    )
     if "split" not in table:
         table["split"] = splits
     if "label" not in table:
         table["label"] = _labels(root, table["path"].tolist(), folders.drop(columns=depth), settings)
-    return Source(root, table, notes=notes)
+    return Source(root, table, notes=notes, group_key=path_pattern(settings)[0])
 
 
 def _split_level(root: Path, folders: pd.DataFrame, paths: pd.Series, is_strict: bool) -> tuple[list[int], Any]:

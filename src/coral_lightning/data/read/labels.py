@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -40,6 +40,7 @@ def scale_from_labels(table: pd.DataFrame, step: float | None = None) -> Scale:
     words = [text for text, key in keys.items() if isinstance(key, str)]
     if not words:
         numbers = sorted({float(key) for key in keys.values()})
+        refuse_codes(table, step)
         if step is not None:
             return _stepped_scale(numbers[0], numbers[-1], step)
         _refuse_continuous(numbers, len(table))
@@ -57,7 +58,7 @@ def scale_from_labels(table: pd.DataFrame, step: float | None = None) -> Scale:
     if len(words) == len(keys):
         raise UserError(f"The labels are words, so their order is not known.\n{remedy}")
     raise UserError(
-        f"Some labels are not numbers:\n{_places(table, words)}\nMend them, or leave them out:\n"
+        f"Some labels are not numbers:\n{_describe_rows(table, words)}\nMend them, or leave them out:\n"
         f"  {paste('dataset.exclude', words[:20])}" + (f"\nOr: {remedy}" if len(spellings) <= 20 else "")
     )
 
@@ -70,10 +71,32 @@ def label_values(table: pd.DataFrame, scale: Scale, allow_other_numbers: bool = 
         known |= {key: key for key in keys.values() if isinstance(key, float)}
     if unknown := [text for text, key in keys.items() if key not in known]:
         raise UserError(
-            f"Some labels are not on the scale {scale}:\n{_places(table, unknown)}\nMend them, add them to "
+            f"Some labels are not on the scale {scale}:\n{_describe_rows(table, unknown)}\nMend them, add them to "
             f"dataset.ranks, or leave them out:\n  {paste('dataset.exclude', unknown[:20])}"
         )
     return table["label"].map({text: known[key] for text, key in keys.items()}).to_numpy(np.float64)
+
+
+def refuse_codes(table: pd.DataFrame, step: float | None, known: Iterable[float] = ()) -> None:
+    """Stop at a number such as -1 or 99 that stands apart from the others, since it often means "not graded".
+
+    The ranks that a model has are `known` to be grades.
+    """
+    known = set(known)
+    numbers = sorted({key for key in _label_keys(table).values() if isinstance(key, float)} | known)
+    low, high = numbers[0], numbers[-1]
+    is_low_code = len(numbers) > 2 and re.fullmatch(r"-(1|9+)", f"{low:g}") and numbers[1] >= 0 and high != -low
+    is_short_scale = (3 if high == 9 else 2) < len(numbers) <= 21 and numbers[-2] - low <= len(numbers)
+    is_high_code = is_short_scale and re.fullmatch(r"9+|88+|255", f"{high:g}") and high - numbers[-2] >= 4
+    if codes := [code for code, is_code in ((low, is_low_code), (high, is_high_code)) if is_code and code not in known]:
+        texts = [text for text in table["label"].unique() if label_key(text) in codes]
+        scale = Scale.of_numbers(numbers) if step is None else _stepped_scale(low, high, step)
+        raise UserError(
+            f"The label {' and '.join(texts)} stands apart from the others, as a code for a missing grade does:\n"
+            f"{_describe_rows(table, texts, most=3)}\nIf it is such a code, leave it out:\n"
+            f"  {paste('dataset.exclude', [int(code) for code in codes])}\n"
+            f"If it is a grade, give the scale:\n  {paste('dataset.ranks', list(scale.ranks))}"
+        )
 
 
 def _stepped_scale(low: float, high: float, step: float) -> Scale:
@@ -112,20 +135,18 @@ def _numbers_give_the_order(labels: list[str]) -> bool:
 
 
 def _label_keys(table: pd.DataFrame) -> dict[str, float | str]:
-    if table.empty:
-        raise UserError("No image is selected. Check the dataset's keys.")
     keys = {text: label_key(text) for text in table["label"].unique()}
     if "" in keys:
         raise UserError(
-            f"Some labels are empty:\n{_places(table, [''])}\nFill them in, or leave them out:\n"
+            f"Some labels are empty:\n{_describe_rows(table, [''])}\nFill them in, or leave them out:\n"
             f"  {paste('dataset.exclude', [''])}"
         )
     refuse_ambiguous_numbers(keys, "the labels")
     return keys
 
 
-def _places(table: pd.DataFrame, labels: list[str]) -> str:
+def _describe_rows(table: pd.DataFrame, labels: list[str], most: int = 20) -> str:
     rows = table[table["label"].isin(labels)]
     numbers = [f"row {number}, " for number in rows["row"]] if "row" in rows else [""] * len(rows)
     cells = zip(numbers, rows["path"], rows["label"], strict=True)
-    return listing([f"{number}{path}: {label!r}" for number, path, label in cells], most=20)
+    return listing([f"{number}{path}: {label!r}" for number, path, label in cells], most)

@@ -13,6 +13,7 @@ from coral_lightning.data.read.listing import has_image_extension, name_key, wal
 from coral_lightning.data.read.names import split_of_path
 
 _FROM_ELSEWHERE = re.compile(r"/|~/|\.\./|\w+:/")  # absolute, on a drive, or an address
+_LIST_SEPARATORS = (re.compile(r"[;,|\n]"), re.compile(r"\s+"))
 
 
 class PathMatcher:
@@ -62,6 +63,14 @@ class PathMatcher:
         if split and len(files) > 1:
             return [file for file in files if split_of_path(file) == split] or files
         return files
+
+    def several(self, cell: str) -> list[str]:
+        """The paths in a cell that lists more than one file, such as `a.png;b.png`, or else nothing."""
+        for separator in _LIST_SEPARATORS:
+            paths = [self.tidy(part.strip(" '\"[]()")) for part in separator.split(cell)]
+            if len(paths) > 1 and all(self.in_place(path) or self.elsewhere(path) for path in paths):
+                return paths if set(self.elsewhere(cell)) <= set(self.elsewhere(paths[-1])) else []
+        return []
 
     @cached_property
     def below_root(self) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""What the names of files and folders say: a split, or the fields of `dataset.pattern`."""
+"""What the names of files and folders say: a split, or the fields of `dataset.pattern` and `dataset.regex`."""
 
 import re
 from functools import lru_cache
@@ -49,8 +49,19 @@ def split_of_path(path: str) -> str:
     return next(filter(None, map(split_named, path.split("/")[-2::-1])), "")
 
 
+def compile_regex(regex: str) -> re.Pattern[str]:
+    """Compile `dataset.regex`. It names at least one of the groups `label`, `group` and `split`, and no other."""
+    try:
+        compiled = re.compile(re.sub(r"\(\?<(?=\w)", "(?P<", regex))  # other languages leave out the P
+    except re.error as error:
+        raise UserError(f"dataset.regex={regex} is not a regular expression: {error}.") from error
+    if not compiled.groupindex or not set(compiled.groupindex) <= set(_FIELDS):
+        raise UserError(f"dataset.regex={regex} must name label, group or split, as in (?P<label>[0-9]+), and no more.")
+    return compiled
+
+
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """Search a path with the result. A `*` takes as much text as it can, and so does a group that a field follows.
+    """Compile `dataset.pattern`. A `*` takes as much text as it can, and so does a group that a field follows.
 
     >>> compile_pattern("{group}/Stage {label}/*").search("photos/7/stage 2/a.png").groupdict()
     {'group': '7', 'label': '2'}

@@ -1,4 +1,4 @@
-"""Readers. Each only lists rows of path, label and group; checking, splitting and caching come later."""
+"""The built-in readers, and the steps that follow any reader. A reader only lists paths, labels and groups."""
 
 import pandas as pd
 
@@ -10,6 +10,7 @@ from coral_lightning.data.read.source import Source, group_key
 from coral_lightning.data.read.synthetic import read_synthetic
 from coral_lightning.data.read.table_dataset import read_table
 from coral_lightning.data.read.tables import cell_text
+from coral_lightning.errors import UserError
 from coral_lightning.plugins import READERS
 from coral_lightning.settings import DatasetSettings, as_list
 
@@ -32,5 +33,7 @@ def read_source(settings: DatasetSettings, frame: pd.DataFrame | None = None) ->
         table = table[~table["label"].isin(list(source.excluded))]
         parts = ", ".join(f"{count:,} labelled {label!r}" for label, count in source.excluded.items())
         source.notes.append(f"Left out by dataset.exclude: {parts or 'no image'}.")
-    source.table = table
+    if table.empty:
+        raise UserError(f"No image under {source.root} is selected. Check the dataset's keys.")
+    source.table = table.assign(split="") if settings.resplit else table
     return source

@@ -1,7 +1,7 @@
-"""Finding images that are re-saved or resized copies of each other.
+"""Finding images that are copies of each other: saved again, resized, mirrored or turned by quarter turns.
 
-Likeness alone does not make a copy: the solar cells of one module are more alike than a photo and its thumbnail.
-A copy stands out: it is far nearer to its original than the original's other neighbours are.
+Likeness alone does not make a copy, since the solar cells of one module are more alike than a photo and its thumbnail.
+Copies stand out instead: they are far nearer to each other than to any other image.
 """
 
 from collections.abc import Iterator
@@ -14,19 +14,21 @@ _PATTERN = _FREQUENCIES**2
 SIGNATURE_LENGTH = _PATTERN + 2
 _STEPS = np.arange(_FREQUENCIES)
 _COSINES = np.cos(np.pi * np.outer(_STEPS, np.arange(_THUMBNAIL) + 0.5) / _THUMBNAIL)
-_EMPHASIS = np.hypot(*np.meshgrid(_STEPS, _STEPS))  # or the lighting would outweigh the detail
-_FLAT = 1000.0  # a norm below which an image is too even to be recognised
+_EMPHASIS = np.hypot(*np.meshgrid(_STEPS, _STEPS))  # without it, the lighting would outweigh the detail
+_MIRROR = np.float32(-1) ** _STEPS.astype(np.float32)  # a mirror changes the sign of the odd frequencies
+_FLAT = 1000.0  # an image with a smaller norm is too even to be recognised
 
-# Distances are 1 - correlation.
+# A distance is 1 minus the correlation of two signatures.
 _ALWAYS_A_COPY, _NEVER_A_COPY = 2e-4, 0.05
 _BRIGHTNESS_DRIFT, _CONTRAST_DRIFT = 3.0, 0.1  # how far saving moves the grey level, and the logarithm of the norm
-_CROWD = 8  # the neighbour whose distance shows how alike unrelated images are
+_CROWD = 8  # the distance of this neighbour, or of the first beyond the copies, shows how alike unrelated images are
+_FEW_COPIES, _LARGE_SHARE = 12, 0.05
 _BLOCK, _SORTINGS = 512, 5
-_SKETCH_BITS, _BITS_APART = 128, 4
+SKETCH_BYTES, _BITS_APART = 16, 4
 
 
 def signature(image: Image.Image) -> np.ndarray:
-    """The low frequencies of a grey thumbnail, as a unit vector or zero if it is flat; then its tone."""
+    """The low frequencies of a grey thumbnail as a unit vector (zero if it is flat), then brightness and contrast."""
     thumbnail = np.asarray(image.convert("L").resize((_THUMBNAIL,) * 2, Image.Resampling.BILINEAR, reducing_gap=8))
     spectrum = (_COSINES @ thumbnail @ _COSINES.T * _EMPHASIS).ravel()
     norm = np.linalg.norm(spectrum)
@@ -34,54 +36,119 @@ def signature(image: Image.Image) -> np.ndarray:
     return np.r_[spectrum / norm if norm > _FLAT else 0 * spectrum, tone]
 
 
+def find_copies(digests: np.ndarray, signatures: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """Number the pictures, so that an image and all its copies have the same number."""
+    _, first, images = np.unique(digests, return_index=True, return_inverse=True)
+    pairs, ranks = copy_pairs(signatures[first]), ranks[first]
+    sets = _components(len(first), pairs)
+    # A fixed camera's views of different things can pass for copies. They give themselves away by making up most of
+    # a rank, or by being many and having different labels.
+    _, cell, in_cell = np.unique(sets * (ranks.max() + 1) + ranks, return_inverse=True, return_counts=True)
+    alike, sizes = in_cell[cell], np.bincount(sets)[sets]
+    is_mixed = (alike < sizes / 2) & (sizes > _LARGE_SHARE * len(first))
+    views = sets[(sizes > _FEW_COPIES) & (is_mixed | (alike > np.bincount(ranks)[ranks] / 2))]
+    return _components(len(first), pairs[~np.isin(sets[pairs[:, 0]], views)])[images]
+
+
+def link(sets: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Merge the sets whose images share a code, however indirectly. The code -1 links nothing.
+
+    >>> link(np.array([0, 0, 1, 2]), np.array([-1, 5, 5, -1])).tolist()
+    [0, 0, 0, 1]
+    """
+    start, has_code = sets.max() + 1, codes >= 0
+    return _components(start + codes.max() + 1, np.stack([sets[has_code], start + codes[has_code]], axis=1))[sets]
+
+
 def copy_pairs(signatures: np.ndarray) -> np.ndarray:
-    """Rows of two indices. Only images that sort close together are compared, so the time is near linear."""
+    """Rows of two image numbers. Only images that sort close together are compared, so the time is nearly linear."""
     crowd = np.ones(len(signatures))
     found = [np.zeros((3, 0))]
     for block in _blocks(signatures):
-        vectors = _unit(signatures[block])
-        distances = 1 - vectors @ vectors.T
-        np.fill_diagonal(distances, np.inf)
+        distances = _distances(_spectra(signatures[block]))
         rows = np.flatnonzero(distances.min(1) < _NEVER_A_COPY)
-        count = max(1, min(_CROWD, len(block) - 1))
-        nearest = np.argpartition(distances[rows], count - 1, axis=1)[:, :count]
-        near = distances[rows[:, None], nearest]
-        crowd[block[rows]] = np.minimum(crowd[block[rows]], near[:, -1])
-        found.append(np.stack([np.repeat(block[rows], count), block[nearest].ravel(), near.ravel()]))
+        distances, count = distances[rows], max(1, min(_CROWD, len(block) - 1))
+        rising = np.sort(distances, axis=1)[:, : max(1, len(block) - 1)]
+        places = np.arange(1, rising.shape[1])
+        beyond = ((rising[:, :-1] < _limit(rising[:, 1:])) * places).max(1, initial=count - 1)
+        usual = rising[range(len(rows)), beyond]
+        crowd[block[rows]] = np.minimum(crowd[block[rows]], usual)
+        # Besides its nearest few, each image names the first of all its copies, which holds a large set together.
+        others = np.c_[np.argpartition(distances, count - 1)[:, :count], (distances < _limit(usual)[:, None]).argmax(1)]
+        near = np.take_along_axis(distances, others, axis=1)
+        found.append(np.stack([np.repeat(block[rows], count + 1), block[others].ravel(), near.ravel()]))
     *ends, distance = np.concatenate(found, axis=1)
     pairs = np.stack(ends, axis=1).astype(np.int64)
-    usual = crowd[pairs].min(1)
-    # The more alike the neighbours, the more a copy must stand out from them.
-    limit = (usual * (usual / 2).clip(0.012, 0.1)).clip(_ALWAYS_A_COPY, _NEVER_A_COPY)
     has_same_tone = (np.abs(np.diff(signatures[:, _PATTERN:][pairs], axis=1)) <= 1).all((1, 2))
-    return pairs[distance < np.where(has_same_tone, limit, _ALWAYS_A_COPY)]
+    return pairs[distance < np.where(has_same_tone, _limit(crowd[pairs].min(1)), _ALWAYS_A_COPY)]
 
 
 def sketches(signatures: np.ndarray) -> np.ndarray:
     """128 bits for each image: enough to know a copy again, and too few to show the image."""
-    directions = np.random.RandomState(0).normal(size=(_PATTERN, _SKETCH_BITS)).astype(np.float32)  # never changes
-    return np.packbits(_unit(signatures) @ directions > 0, axis=1)
+    return np.packbits(_sketch_signs(_spectra(signatures)) > 0, axis=1)
 
 
-def resemble(new: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Whether each new sketch is within a few bits of a known one."""
-    first, second = (np.unpackbits(part).reshape(-1, _SKETCH_BITS) * np.float32(2) - 1 for part in (new, known))
-    blocks = np.array_split(first, 1 + len(first) // _BLOCK)
-    return np.concatenate([(block @ second.T).max(1, initial=0) for block in blocks]) >= _SKETCH_BITS - 2 * _BITS_APART
+def resemble(signatures: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Whether each image, in some turn or mirror, has nearly the same sketch as one of those in `known`."""
+    stored = np.unpackbits(known).reshape(-1, 8 * SKETCH_BYTES) * np.float32(2) - 1
+    agreements = []
+    for block in np.array_split(_spectra(signatures), 1 + len(signatures) // _BLOCK):
+        mirrors = [block, block * _MIRROR, block * _MIRROR[:, None], block * _MIRROR * _MIRROR[:, None]]
+        views = [*mirrors, *(mirror.transpose(0, 2, 1) for mirror in mirrors)]
+        agreements.append(np.max([(_sketch_signs(view) @ stored.T).max(1, initial=0) for view in views], axis=0))
+    return np.concatenate(agreements) >= 8 * SKETCH_BYTES - 2 * _BITS_APART
 
 
-def _unit(signatures: np.ndarray) -> np.ndarray:
+def _sketch_signs(spectra: np.ndarray) -> np.ndarray:
+    # Checkpoints store sketches, so these directions must never change.
+    directions = np.random.RandomState(0).normal(size=(_PATTERN, 8 * SKETCH_BYTES)).astype(np.float32)
+    return np.where(spectra.reshape(-1, _PATTERN) @ directions > 0, np.float32(1), np.float32(-1))
+
+
+def _limit(usual: np.ndarray) -> np.ndarray:
+    """The greatest distance of a copy. The more alike unrelated images are, the more it must stand out from them."""
+    return (usual * (usual / 2).clip(0.012, 0.1)).clip(_ALWAYS_A_COPY, _NEVER_A_COPY)
+
+
+def _spectra(signatures: np.ndarray) -> np.ndarray:
     vectors = signatures[:, :_PATTERN].astype(np.float32)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-9)
+    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-9)).reshape(-1, *_EMPHASIS.shape)
+
+
+def _distances(spectra: np.ndarray) -> np.ndarray:
+    """Between all pairs, each in the turn or mirror in which it is nearest."""
+
+    def quarters(part: np.ndarray) -> list[np.ndarray]:
+        return [part[:, row::2, column::2].reshape(len(part), -1) for row in (0, 1) for column in (0, 1)]
+
+    # Mirrors change only the signs of the products of the odd frequencies, so four products give all four mirrors.
+    best = np.zeros((len(spectra), len(spectra)), np.float32)
+    for view in (spectra, spectra.transpose(0, 2, 1)):
+        even, across, down, both = (a @ b.T for a, b in zip(quarters(spectra), quarters(view), strict=True))
+        np.maximum(best, even + both + np.abs(across + down), out=best)
+        np.maximum(best, even - both + np.abs(across - down), out=best)
+    np.fill_diagonal(best, -1)
+    return 1 - best
 
 
 def _blocks(signatures: np.ndarray) -> Iterator[np.ndarray]:
-    """Sets of alike images: runs of an order by the signs of random projections, for several such orders."""
+    """Sets of similar images: stretches of several orders, each by the signs of random projections."""
     count = len(signatures)
     if count <= 6 * _BLOCK:
         yield np.arange(count)
         return
     directions = np.random.default_rng(0).normal(size=(_PATTERN, _SORTINGS * 24)).astype(np.float32)
-    projections = np.concatenate([_unit(part) @ directions for part in np.array_split(signatures, count // _BLOCK)])
+    # No turn or mirror changes the magnitudes of a spectrum and its transpose, added together.
+    parts = (np.abs(_spectra(part)) for part in np.array_split(signatures, count // _BLOCK))
+    projections = np.concatenate(
+        [(part + part.transpose(0, 2, 1)).reshape(-1, _PATTERN) @ directions for part in parts]
+    )
     for signs in np.split(projections > projections.mean(0), _SORTINGS, axis=1):
         yield from np.array_split(np.argsort(signs @ 2 ** np.arange(24), kind="stable"), count // _BLOCK)
+
+
+def _components(nodes: int, pairs: np.ndarray) -> np.ndarray:
+    from scipy.sparse import coo_array, csgraph  # not at the top, since prediction from ONNX runs without SciPy
+
+    links = coo_array((np.ones(len(pairs), dtype=bool), tuple(pairs.T)), (nodes, nodes))
+    return csgraph.connected_components(links, directed=False)[1]

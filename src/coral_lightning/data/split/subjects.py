@@ -1,197 +1,258 @@
-"""Which images must stay in one split: those of one subject, and copies of one picture.
+"""Deciding which images show the same subject, and saying how that is known.
 
-A subject shows as a key that cuts the images into many small groups. The keys tried are the other columns, the
-folders, and the beginnings of the file names.
+A key that the user gives wins. Next comes one whose name says that it is a subject. Otherwise the pixels judge: the
+subject is the key that an image shares with its nearest neighbour far more often than chance would have it.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy.special import gammainc
 
-from coral_lightning.data.read.labels import label_key
-from coral_lightning.data.read.listing import has_image_extension
-from coral_lightning.data.read.names import is_placeholder
-from coral_lightning.data.read.source import ATTRIBUTE, folder_names, group_key
-from coral_lightning.data.split.copies import copy_pairs
-from coral_lightning.errors import UserError
+from coral_lightning.data.split.keys import FEWEST_SUBJECTS, Key
+from coral_lightning.data.split.neighbours import NeighbourSearch
+from coral_lightning.system.digests import secret_digests, text_digests
 
-_SUBJECT = "(patient|subject|person|participant|specimen|case|mrn|pid)"
-_SUBJECT_COLUMN = re.compile(rf"(\w+ )?{_SUBJECT} ?(id|no|nr|num|number|name|code|key|uid|ref)?")
-_SUBJECT_FOLDER = re.compile(rf"{_SUBJECT}[ _-]?\w*\d")
-_NAME_PARTS = re.compile(r"[\s_.()-]+|(?<=\d)(?=[a-z]{1,5}$)")
-_NAME_PIECES = [
-    re.compile(r"(?<![^_])(?![a-f\d]{6})[a-z]+\d{2,}(?![^_])"),  # front_apple07, but no hash
-    re.compile(r"^(?![a-f\d]{8})(\d{2,}(?=[a-z])|[a-z]{2,}(?=\d))"),  # 001A10, anna2
-    re.compile(r"[a-z]{3,}_\d{3,}$"),  # aug_IMG_0001 beside IMG_0001
-]
-_MOST_NAME_PARTS = 4
-# The fewest groups, counted as if they were of equal size, that a key may leave.
-_FEWEST_IF_NAMED, _FEWEST, _FEWEST_IF_DOUBTFUL = 3.5, 7, 30
-_TINY_SHARE, _COLLAPSED_SHARE = 0.02, 0.05
+HOW_TO_NAME = "name them with dataset.group_column, dataset.pattern or dataset.regex"
+
+_QUERIES = 1000
+_LEAST_RATIO, _LEAST_GAP = 2.3, 0.05  # on real sets, no key that was not a subject passed 1.7 times chance
+_SIGNIFICANCE = 1e-5  # low, since about a hundred keys are tried
+_MOST_SITES = 11  # a key with no more values than this may be a site, if a finer key shows within it
+_LARGEST_PRECAUTION = 12  # images in one group
+_MOST_KINDS = 4  # for each label
+
+
+class Basis(StrEnum):
+    """How the subjects are known."""
+
+    GIVEN = "given"  # the user named the key
+    NAMED = "named"  # the key's own name says what it is
+    IMAGES = "images"  # the pixels show it
+    PRECAUTION = "precaution"  # the groups are so small that keeping them together costs nothing
+    UNCHECKED = "not checked"
+    INDEPENDENT = "independent"  # the user said that there are no subjects
+
+
+class Evidence(NamedTuple):
+    """The share of images whose nearest neighbour has their value of a key, and the share that chance would give."""
+
+    shared: float
+    chance: float
+    p_value: float
+
+    @property
+    def gap(self) -> float:
+        return self.shared - self.chance
+
+    @property
+    def is_clear(self) -> bool:
+        is_far = self.shared >= _LEAST_RATIO * self.chance or self.gap >= 0.8 * (1 - self.chance)
+        return is_far and self.gap >= _LEAST_GAP and self.p_value < _SIGNIFICANCE
 
 
 @dataclass(frozen=True)
-class _Key:
-    description: str
-    values: pd.Series  # "" where an image has none
-    is_named: bool = False  # its name says that it is a subject
-    is_column: bool = False
-    is_weak: bool = False  # tried only if nothing else shows subjects
+class Subjects:
+    """The subject of each image."""
+
+    key: Key
+    basis: Basis
+    evidence: Evidence | None = None
+    category: str = ""  # describes a key that shows in the pixels too, but seems to be no subject
+
+    @staticmethod
+    def none(images: int, basis: Basis, category: str = "") -> "Subjects":
+        return Subjects(Key("", np.full(images, -1), str), basis, category=category)
+
+    @property
+    def codes(self) -> np.ndarray:
+        return self.key.codes
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        """Each image's subject as the data spells it, or "". These may be patient ids, so no file may hold them."""
+        return self.key.values[self.codes]
+
+    @property
+    def are_known(self) -> bool:
+        """Whether a subject in two splits can be called a leak."""
+        return self.basis in (Basis.GIVEN, Basis.NAMED, Basis.IMAGES)
+
+    def public_names(self, paths: np.ndarray) -> np.ndarray:
+        """The names themselves if the paths show them anyway, and otherwise pseudonyms."""
+        if all(name in path.lower() for name, path in zip(self.names, paths, strict=True)):
+            return self.names.copy()
+        digests = secret_digests(text_digests(self.key.values[:-1]))
+        return np.array([*(f"subject-{number % 2**48:012x}" for number in digests.tolist()), ""], object)[self.codes]
+
+    def summary(self) -> dict[str, Any]:
+        """What metrics.json says of the subjects."""
+        facts = {"basis": str(self.basis), "key": self.key.description or None, "groups": len(self.key.sizes)}
+        return facts | ({"shared": self.evidence.shared, "chance": self.evidence.chance} if self.evidence else {})
+
+    def notes(self) -> list[str]:
+        """What was kept together and why, in sentences."""
+        alone = f", and {count:,} images in none" if (count := (self.codes < 0).sum()) else ""
+        kept = f"Subjects are kept together by {self.key.description}: {len(self.key.sizes):,} groups{alone}."
+        otherwise = f"If these are not the subjects, {HOW_TO_NAME}, or set dataset.groups=none."
+        shared, chance, _ = self.evidence or (0, 0, 0)
+        sentence = {
+            Basis.GIVEN: f"{kept} You named them.",
+            Basis.NAMED: f"{kept} Its name says that it is a subject. {otherwise}",
+            Basis.IMAGES: f"{kept} The images show it: {shared:.0%} of them share it with the image that looks most "
+            f"like them, where chance would give {chance:.1%}. {otherwise}",
+            Basis.PRECAUTION: f"{kept} This is only a precaution: the images do not show that these are subjects, "
+            f"so leaks of subjects were not checked. If there are subjects, {HOW_TO_NAME}.",
+            Basis.UNCHECKED: "Subjects were not checked, because no column, folder or name shows them. If a subject "
+            f"can have several images, {HOW_TO_NAME}. If none can, set dataset.groups=none.",
+            Basis.INDEPENDENT: "Subjects were not checked, because dataset.groups=none says that there are none.",
+        }[self.basis]
+        category = (
+            f"The images also resemble each other by {self.category}. It looks like a site, a camera or a diagnosis, "
+            f"so it was not kept together. If it does mark the subjects, {HOW_TO_NAME}."
+        )
+        return [sentence, category] if self.category else [sentence]
 
 
-def find_copies(digests: np.ndarray, signatures: np.ndarray) -> np.ndarray:
-    """One number for each picture and all its identical, re-saved and resized copies."""
-    _, first, images = np.unique(digests, return_index=True, return_inverse=True)
-    pairs = copy_pairs(signatures[first])
-    sets = _components(len(first), pairs)
-    # Hundreds of "copies" are a fixed camera's views of different things.
-    is_collapsed = np.bincount(sets)[sets] > max(12, _COLLAPSED_SHARE * len(first))
-    return _components(len(first), pairs[~is_collapsed[pairs[:, 0]]])[images]
+def find_subjects(keys: Sequence[Key], ranks: np.ndarray, pictures: np.ndarray, thumbnails: np.ndarray) -> Subjects:
+    """Choose at most one of the keys as the subject.
+
+    Args:
+        keys: The candidates. Of two that cut the images alike, the first is used.
+        ranks: Each image's rank index.
+        pictures: A number that each image shares with its copies.
+        thumbnails: Each image's thumbnail.
+    """
+    distinct = {hash(key.codes.tobytes()): key for key in reversed(keys) if len(key.sizes) > 1}
+    candidates = list(distinct.values())[::-1]
+    named = [key for key in keys if _says_subject(key, ranks)]
+    named.sort(key=lambda key: (-key.certainty, len(key.sizes) + (key.codes < 0).sum()))
+    if repeated := [key for key in named if key.sizes.max() > 1]:
+        return Subjects(repeated[0], Basis.NAMED)
+
+    candidates = [key for key in candidates if key.sizes.max() > 1]
+    key, evidence, category = _Judge(ranks, pictures, thumbnails).choose(candidates) if candidates else (None, None, "")
+    if key:
+        return Subjects(key, Basis.IMAGES, evidence, category)
+    if named and named[0].certainty > 1:  # each image has its own patient, which an `image_id` does not say
+        return Subjects(named[0], Basis.NAMED, category=category)
+    if harmless := [key for key in candidates if _is_precaution(key, ranks)]:
+        return Subjects(max(harmless, key=lambda key: (key.sizes - 1).sum()), Basis.PRECAUTION, category=category)
+    return Subjects.none(len(ranks), Basis.UNCHECKED, category)
 
 
-def link(units: np.ndarray, keys: pd.Series) -> np.ndarray:
-    """Merge the units whose images share a key, however indirectly."""
-    has_key = (keys != "").to_numpy()
-    codes, distinct = pd.factorize(keys[has_key])
-    start = units.max() + 1
-    return _components(start + len(distinct), np.stack([units[has_key], start + codes], axis=1))[units]
+class _Judge:
+    """Weighs keys by the pixels. It looks at one copy of each picture, since copies say nothing about subjects."""
+
+    def __init__(self, ranks: np.ndarray, pictures: np.ndarray, thumbnails: np.ndarray) -> None:
+        self.all_ranks, self.rows = ranks, np.sort(np.unique(pictures, return_index=True)[1])
+        self.queries = np.random.default_rng(0).permutation(len(self.rows))[:_QUERIES]
+        self.search = NeighbourSearch(thumbnails[self.rows], self.queries)
+        self.neighbours = self.search.nearest_outside(np.arange(len(self.rows)))
+
+    def choose(self, keys: list[Key]) -> tuple[Key | None, Evidence | None, str]:
+        """The subject and its evidence, if any key shows, and the description of a category that shows too."""
+        evidence = {key: self.weigh(key) for key in keys}
+        shown = [key for key in keys if evidence[key].is_clear]
+        shown = [key for key in shown if not key.is_doubtful or evidence[key].shared >= 0.5]
+        shown.sort(key=lambda key: (key.is_doubtful, -evidence[key].gap))
+        categories = [key for key in shown if key.is_category or _is_kind_of_label(key, self.all_ranks)]
+        subjects = [key for key in shown if key not in categories]
+        # A camera in every label's folder shows across the folders. Subjects that are numbered anew in each do not.
+        crossed = [key for key in subjects if key.unqualified and self.beyond(key, [key.unqualified])[0].p_value < 0.01]
+        subjects = [key for key in subjects if key not in crossed]
+        if not subjects:
+            return None, None, categories[0].description if categories else ""
+        best = subjects[0]
+        if len(best.sizes) <= _MOST_SITES:
+            within = (key for key in subjects if len(key.sizes) > _MOST_SITES and self.weigh(key, best).is_clear)
+            best = next(within, best)
+        # A visit or an eye shows more clearly than its patient does, so go up while a coarser key still shows.
+        while coarser := [key for key in subjects if _lies_above(key, best)]:
+            shown = [key for key, found in zip(coarser, self.beyond(best, coarser), strict=True) if found.is_clear]
+            if not shown:
+                break
+            best = shown[0]
+        categories += [key for key in subjects if len(key.sizes) <= _MOST_SITES < len(best.sizes)]
+        return best, evidence[best], categories[0].description if categories else ""
+
+    def beyond(self, finer: Key, keys: list[Key]) -> list[Evidence]:
+        """The evidence for each key when the neighbours are sought outside each image's group of `finer`."""
+        codes = finer.codes[self.rows]
+        neighbours = self.search.nearest_outside(np.where(codes < 0, -1 - np.arange(len(codes)), codes))
+        return [self.weigh(key, neighbours=neighbours, outside=codes) for key in keys]
+
+    def weigh(
+        self,
+        key: Key,
+        given: Key | None = None,
+        neighbours: np.ndarray | None = None,
+        outside: np.ndarray | None = None,
+    ) -> Evidence:
+        """Chance is how often any other image with the neighbour's label, and its value of `given`, shares the key."""
+        neighbours = self.neighbours if neighbours is None else neighbours
+        codes, strata = key.codes[self.rows], self.all_ranks[self.rows]
+        if given:
+            strata = pd.factorize(strata * (len(given.sizes) + 1) + given.codes[self.rows] + 1)[0]
+        is_asked = (neighbours >= 0) & (codes[self.queries] >= 0)
+        queries, neighbours = self.queries[is_asked], neighbours[is_asked]
+
+        def count_in_stratum(sets: np.ndarray) -> np.ndarray:
+            cells = (sets + 1) * (strata.max() + 1)
+            wanted = cells[queries] + strata[neighbours]
+            return pd.Series(cells + strata).value_counts(sort=False).reindex(wanted, fill_value=0).to_numpy()
+
+        passed_over = strata[queries] == strata[neighbours]
+        if outside is not None:
+            passed_over = np.where(outside[queries] < 0, passed_over, count_in_stratum(outside))
+        others = np.bincount(strata)[strata[neighbours]] - passed_over
+        hits = (codes[queries] == codes[neighbours]).sum()
+        expected = ((count_in_stratum(codes) - passed_over).clip(min=0) / others.clip(min=1)).sum()
+        # Two images are often each other's neighbour, so the Poisson tail counts every hit as half.
+        p_value = gammainc(hits / 2, expected / 2) if hits > 3 else 1.0
+        return Evidence(float(hits / len(self.queries)), float(expected / len(self.queries)), float(p_value))
 
 
-def find_subjects(table: pd.DataFrame, pictures: pd.Series, use_paths: bool) -> tuple[pd.Series, list[str]]:
-    """Each image's group, or "", and a description of each key that was used."""
-    units, used = np.arange(len(table)), list[str]()
-    names = pd.Series("", table.index, dtype=object)
-
-    def promise(key: _Key) -> tuple:
-        """A subject's images tend to share their label; those of one weight or one date do not."""
-        return not key.is_named, key.is_weak, -round(_agreement(key.values, table["rank"]), 1), key.is_column
-
-    for key in sorted(_keys(table, use_paths), key=promise):
-        has_subjects = (np.bincount(units)[units] > 1).mean() > 0.5
-        if has_subjects and key.is_weak:
-            break
-        values = key.values
-        if not key.is_named:  # such as IMG, or "unknown"
-            counts = values.value_counts()
-            values = values.mask(values.isin(counts.index[counts > max(2, len(table) / 4)]), "")
-        if values[values != ""].nunique() < 2 or not (key.is_named or values[values != ""].duplicated().any()):
-            continue
-        merged = link(units, values)
-        is_doubtful = key.is_column and has_subjects  # beside a subject, it is rather a site or an age
-        fewest = _FEWEST_IF_NAMED if key.is_named else _FEWEST_IF_DOUBTFUL if is_doubtful else _FEWEST
-        adds = len(np.unique(merged)) < len(np.unique(units)) or (not used and key.is_named)
-        if (
-            adds
-            and _are_many_and_small(link(merged, pictures), fewest)
-            and (key.is_named or _could_be_subjects(merged, table["rank"]))
-        ):
-            units, names = merged, names.mask(names == "", values)
-            used.append(key.description)
-        elif adds and key.is_named and not used and not table["split"].any():
-            raise UserError(
-                f"Subjects show in {key.description}, but they are too few or too uneven for a fair split. "
-                "To keep them apart all the same, name them with dataset.group_column or dataset.pattern. "
-                "Or set dataset.groups=none."
-            )
-    # A unit that two keys have joined takes its first name.
-    named = names[names != ""].sort_values()
-    first = named.groupby(units[named.index]).first()
-    return pd.Series(units, table.index).map(first).astype(object).fillna(""), used
+def _lies_above(key: Key, finer: Key) -> bool:
+    return _MOST_SITES < len(key.sizes) < len(finer.sizes) and not key.is_doubtful and finer.determines(key.codes)
 
 
-def possible_groups(table: pd.DataFrame, use_paths: bool) -> list[pd.Series]:
-    """Every key with many values, repeated or not. A subject that an earlier model knew may have one image here."""
-    return [key.values for key in _keys(table, use_paths) if key.is_named or key.values.nunique() >= _FEWEST]
+def _has_words_for_values(key: Key) -> bool:
+    return all(re.fullmatch(r"\D*[^\W\d]{4}\D*", value) for value in key.values[:-1])
 
 
-def _keys(table: pd.DataFrame, use_paths: bool) -> list[_Key]:
-    return [*_column_keys(table), *(_path_keys(table) if use_paths else [])]
+def _is_kind_of_label(key: Key, ranks: np.ndarray) -> bool:
+    """Whether the key repeats the label, or only divides each label into a few named kinds, as a diagnosis does."""
+    kinds = len(key.sizes) / len(np.unique(ranks))
+    return (kinds <= 1 or (kinds <= _MOST_KINDS and _has_words_for_values(key))) and key.determines(ranks)
 
 
-def _components(nodes: int, pairs: np.ndarray) -> np.ndarray:
-    links = coo_array((np.ones(len(pairs), dtype=bool), tuple(pairs.T)), (nodes, nodes))
-    return connected_components(links, directed=False)[1]
+def _says_subject(key: Key, ranks: np.ndarray) -> bool:
+    """A column named `lesion` or `animal` may hold kinds, and one named `visit_id` may count from 1 for everyone."""
+    if not key.certainty or len(key.sizes) < 2:
+        return False
+    if len(key.sizes) < FEWEST_SUBJECTS and (key.certainty == 1 or _has_words_for_values(key)):
+        return False
+    return key.certainty > 2 or not _is_kind_of_label(key, ranks)
 
 
-def _agreement(keys: pd.Series, ranks: pd.Series) -> float:
-    """The share of the pairs of images with one key that also have one rank."""
-    cells = pd.DataFrame({"key": pd.factorize(keys)[0], "rank": ranks})[keys != ""].value_counts()
-    same, every = ((counts * (counts - 1)).sum() for counts in (cells, cells.groupby("key").sum()))
-    return same / max(1, every)
-
-
-def _are_many_and_small(units: np.ndarray, fewest: float) -> bool:
-    sizes = np.bincount(units)
-    shared = sizes[sizes > 1].astype(float)
-    return sizes.max() <= max(2, _TINY_SHARE * len(units)) or shared.sum() ** 2 / (shared**2).sum() >= fewest
-
-
-def _could_be_subjects(units: np.ndarray, ranks: pd.Series) -> bool:
-    """Not if each group is most of a rank, nor if a few large groups cut across the ranks, as sex or a site does."""
-    cells = pd.DataFrame({"unit": units, "rank": ranks.to_numpy()}).value_counts()
-    by_rank, by_unit = (cells.groupby(name).agg(["max", "sum"]) for name in ("rank", "unit"))
-    is_taken = (by_rank["max"] > 0.9 * by_rank["sum"]) & (by_rank["sum"] > 1)
-    usual_size = (by_unit["sum"] ** 2).sum() / len(units)
-    cuts_across = by_unit["max"].sum() < 0.5 * len(units) and usual_size > max(100, len(units) / _FEWEST_IF_DOUBTFUL)
-    return by_rank["sum"][is_taken].sum() <= 0.8 * len(units) and not cuts_across
-
-
-def _column_keys(table: pd.DataFrame) -> Iterator[_Key]:
-    if table["patient"].any():
-        patients = [f"patient-{patient % 2**64:x}" if patient else "" for patient in table["patient"].tolist()]
-        yield _Key("the DICOM patient id", pd.Series(patients, dtype=object), is_named=True)
-    keys = []
-    for column in (name for name in table if name.startswith(ATTRIBUTE)):
-        name, texts = column.removeprefix(ATTRIBUTE), table[column].astype(str)
-        tidy = {text: group_key(text) for text in texts.unique()}
-        if any(re.fullmatch(r"-?\d*[.,]\d+", text) for text in tidy.values()):
-            continue  # a measurement
-        words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower()
-        is_named = bool(_SUBJECT_COLUMN.fullmatch(words.strip()))
-        counts = texts.map(tidy).value_counts()
-        stand_ins = set(filter(is_placeholder, counts.index))
-        if len(counts) > 1 and counts.index[0] in ("0", "-1") and counts.iloc[0] > 4 * counts.iloc[1]:
-            stand_ins.add(counts.index[0])
-        tidy = {text: "" if key in stand_ins else key for text, key in tidy.items()}
-        keys.append(_Key(f"the column {name!r}", texts.map(tidy).astype(object), is_named, is_column=True))
-    yield from sorted(keys, key=lambda key: (key.values.str.isdigit().all(), -key.values.nunique()))
-
-
-def _path_keys(table: pd.DataFrame) -> Iterator[_Key]:
-    """Coarse keys come first. A subject's images may lie under several labels, so only names count, not whole paths."""
-    paths = pd.Series([path.lower() for path in table["path"]], dtype=object)
-    folders = folder_names(paths).fillna("")
-    for depth in folders:
-        if (values := folders[depth]).nunique() > 1:
-            example = values.max()
-            yield _Key(f"folders such as {example!r}", values, bool(_SUBJECT_FOLDER.match(example)))
-    files = (path.rpartition("/")[2] for path in paths)
-    stems = [name.rpartition(".")[0] if has_image_extension(name) else name for name in files]
-    words = _without_the_label([[*filter(None, _NAME_PARTS.split(stem))] for stem in stems], table["label"])
-    longest = max(map(len, words))
-    for count in [*range(1, min(longest, _MOST_NAME_PARTS + 1)), *[-1] * (longest > _MOST_NAME_PARTS)]:
-        values = pd.Series(["_".join(name[:count]) for name in words], dtype=object)
-        # Equal whole names in two folders are only a numbering; something must follow a beginning.
-        values = values.where(values.isin(values[[len(name) > count for name in words]]), "")
-        yield _Key(f"file names that begin alike, such as {values.max()!r}", values)
-    names = ["_".join(name) for name in words]
-    for pattern in _NAME_PIECES:
-        values = pd.Series([match[0] if (match := pattern.search(name)) else "" for name in names], dtype=object)
-        yield _Key(f"parts of file names such as {values.max()!r}", values, is_weak=pattern is not _NAME_PIECES[0])
-    values = pd.Series([f"{label}/{stem}" for label, stem in zip(table["label"], stems, strict=True)], dtype=object)
-    yield _Key("equal file names under one label", values, is_weak=True)
-
-
-def _without_the_label(names: list[list[str]], labels: pd.Series) -> list[list[str]]:
-    """In 36_male_17.jpg the age is no part of a subject, and grouping by it would leave gaps in the ranks."""
-    keys = {text: label_key(text) for text in labels.unique()}
-    for place in range(2):
-        pairs = zip(names, labels, strict=True)
-        if all(len(name) > place and label_key(name[place]) == keys[label] for name, label in pairs):
-            return [name[:place] + name[place + 1 :] for name in names]
-    return names
+def _is_precaution(key: Key, ranks: np.ndarray) -> bool:
+    """Tiny groups that tend to share their label, or that names divide evenly, as they do left and right eyes."""
+    sizes = key.sizes
+    if key.is_category or key.is_doubtful or key.unqualified or sizes.max() > _LARGEST_PRECAUTION:
+        return False
+    cells = pd.Series((key.codes * (ranks.max() + 1) + ranks)[key.codes >= 0]).value_counts().to_numpy()
+    pairs, agreeing = ((counts * (counts - 1) / 2).sum() for counts in (sizes, cells))
+    expected = pairs * ((np.bincount(ranks) / len(ranks)) ** 2).sum()
+    is_even = np.bincount(sizes, sizes)[2:].max() >= 0.8 * len(ranks) and not key.is_column
+    if is_even and agreeing >= 0.7 * expected and sizes.max() <= 4:
+        return True
+    return sizes[sizes > 1].sum() >= 0.1 * len(ranks) and agreeing > expected + 4 * np.sqrt(
+        expected * (1 - expected / pairs)
+    )

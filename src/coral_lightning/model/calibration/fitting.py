@@ -1,6 +1,6 @@
-"""What follows training or quantising: refit the head's biases, and learn how far to trust the model.
+"""Calibrating a model after training or quantising: its biases, its intervals and its flag for unfamiliar images.
 
-All of it is fitted on training images, as they look at prediction time, so that validation stays fit to judge.
+The biases and the flag are fitted on training images without augmentation, so that validation stays fit to judge them.
 """
 
 import copy
@@ -8,66 +8,84 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from coral_lightning.model.calibration.unfamiliar import Familiarity, watched_stages
+from coral_lightning.data.dataset import Dataset
+from coral_lightning.model.calibration.unfamiliar import UnfamiliarCheck, watched_stages
 from coral_lightning.model.decoder import Decoder
 from coral_lightning.model.heads import OrdinalHead
-from coral_lightning.model.model import Model, Validation
+from coral_lightning.model.model import Calibration, Model, Validation
 from coral_lightning.system.parallel import chunks
 from coral_lightning.system.progress import progress_bar
 
 MOST_TRAINING_IMAGES = 1024
 _FEWEST_TO_FLAG = 2  # validation images
-_PULL = 0.25  # towards the trained biases, in images: holds thresholds that few or no images inform
+_PULL = 0.25  # towards the trained biases, in images; it holds the biases of ranks that have few or no images
 
 
 @torch.no_grad()
 def calibrate(
     model: Model,
+    dataset: Dataset,
     encode: Callable[[np.ndarray], list[Tensor]],
     batch_size: int,
-    train: pd.DataFrame,
-    val: pd.DataFrame,
     class_weights: Tensor | None,
+    training_images: int = MOST_TRAINING_IMAGES,
 ) -> Model:
-    """`encode` runs the model's encoder on the rows' `slot`s. With no `class_weights` the biases stay as they are."""
-    if val.empty:
-        return replace(model, refitted=False)
-    train = train.sample(min(len(train), MOST_TRAINING_IMAGES), random_state=0)
+    """Return the model with a new `Calibration`.
+
+    Args:
+        model: The model to calibrate.
+        dataset: Its training and validation images.
+        encode: Runs the model's encoder on some rows of the dataset.
+        batch_size: How many rows to give `encode` at once.
+        class_weights: The weight of each rank in refitting the biases, or None to leave them as they are. The refit
+            is kept only if it lowers the validation MAE.
+        training_images: The most training images to use.
+    """
+    train, val, target = dataset.rows("train"), dataset.rows("val"), dataset.target
+    if not len(val):
+        return replace(model, calibration=Calibration(refitted=False))
+    train = np.random.RandomState(0).permutation(train)[:training_images]
     batches = []
     with progress_bar("Calibrating", len(train) + len(val)) as progress:
-        for slots in chunks([*train["slot"], *val["slot"]], batch_size):
-            batches.append(encode(np.array(slots)))
-            progress.update(len(slots))
+        for rows in chunks([*train, *val], batch_size):
+            batches.append(encode(np.array(rows)))
+            progress.update(len(rows))
     views, *stages = (torch.cat(parts) for parts in zip(*batches, strict=True))
     train_features, val_features = views.mean(1).split([len(train), len(val)])
 
-    familiarity = None
+    unfamiliar, before = None, model.calibration.unfamiliar
     if len(val) >= _FEWEST_TO_FLAG:
-        names = model.familiarity.stages if model.familiarity else watched_stages(model.network.backbone)
+        names = before.stages if before else watched_stages(model.network.backbone)
         activations = torch.cat(stages, dim=1).split([len(train), len(val)])
-        familiarity = Familiarity.fit(names, [stage.shape[1] for stage in stages], *activations)
+        unfamiliar = UnfamiliarCheck.fit(names, [stage.shape[1] for stage in stages], *activations)
 
-    def validated(head: OrdinalHead, refitted: bool) -> tuple[float, Model]:
+    def with_head(head: OrdinalHead, refitted: bool) -> Model:
         network = copy.copy(model.network)  # shares the backbone
         network._modules = {**network._modules, "head": head}
-        validation = Validation(head(val_features), torch.tensor(val["value"].to_numpy()))
-        result = replace(model, network=network, validation=validation, familiarity=familiarity, refitted=refitted)
-        is_finite = validation.logits.isfinite().all()
-        return Decoder([result]).errors(validation).abs().mean().item() if is_finite else np.inf, result
+        validation = Validation(head(val_features), torch.tensor(target.values[val]), torch.tensor(dataset.units[val]))
+        return replace(model, network=network, calibration=Calibration(validation, unfamiliar, refitted))
 
-    candidates = [validated(model.network.head, refitted=False)]
+    candidates = [with_head(model.network.head, refitted=False)]
     if class_weights is not None:
-        head, ranks = copy.deepcopy(model.network.head), torch.tensor(train["rank"].to_numpy())
+        head, ranks = copy.deepcopy(model.network.head), torch.tensor(target.ranks[train])
         fit_biases(head, train_features, ranks, class_weights[ranks])
-        candidates.append(validated(head, refitted=True))
-    return min(candidates, key=lambda candidate: candidate[0])[1]
+        if head(val_features).isfinite().all():
+            candidates.append(with_head(head, refitted=True))
+    return min(candidates, key=lambda candidate: validation_errors(candidate).mean())
+
+
+def validation_errors(model: Model) -> np.ndarray:
+    """The absolute error of each validation image, in the scale's units."""
+    predictions = Decoder([model]).validation_predictions()
+    assert predictions is not None
+    return np.abs(predictions.errors)
 
 
 def fit_biases(head: OrdinalHead, features: Tensor, ranks: Tensor, weights: Tensor) -> None:
+    """Minimise the loss on fixed features by changing only the biases of the head."""
     biases = [parameter.requires_grad_() for parameter in head.parameters() if parameter.ndim == 1]
     if not biases:
         return

@@ -20,9 +20,10 @@ _SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
-class Familiarity:
-    """`units` has one entry per channel, and each list one per stage.
+class UnfamiliarCheck:
+    """The statistics of the training images' activations.
 
+    `units` has one entry for each channel, and each list has one for each stage.
     `limit` is in standard deviations of the logarithm of the distance.
     """
 
@@ -34,13 +35,16 @@ class Familiarity:
     spread: Tensor
     limit: float
 
-    def strangeness(self, activations: Tensor) -> Tensor:
-        """Above 1 for an unfamiliar image. `activations` holds the stages side by side."""
+    def distance(self, activations: Tensor) -> Tensor:
+        """The distance from the training images, scaled so that an image above 1 is unfamiliar.
+
+        `activations` holds the mean activations of the stages side by side.
+        """
         distances = _log_distances((activations / self.units).asinh(), self.means, self.whiteners)
         return ((distances - self.centre) / self.spread).amax(1) / self.limit
 
     @staticmethod
-    def fit(stages: list[str], widths: Sequence[int], training: Tensor, validation: Tensor) -> "Familiarity":
+    def fit(stages: list[str], widths: Sequence[int], training: Tensor, validation: Tensor) -> "UnfamiliarCheck":
         sizes = [part.abs().mean().expand(part.shape[1]) for part in training.split(list(widths), dim=1)]
         units = _FAINT * torch.cat(sizes) + 1e-9
         parts = (training / units).asinh().double().split(list(widths), dim=1)
@@ -50,11 +54,11 @@ class Familiarity:
         scores = ((distances - centre) / spread).amax(1)
         least = _LEAST_DEVIATIONS_IF_FEW if len(scores) < _ENOUGH_IMAGES else _LEAST_DEVIATIONS
         limit = max(least, scores.quantile(1 - _FLAGGED_SHARE, interpolation="higher").item())
-        return Familiarity(stages, units, means, whiteners, centre, spread, limit)
+        return UnfamiliarCheck(stages, units, means, whiteners, centre, spread, limit)
 
 
 def watched_stages(backbone: nn.Module) -> list[str]:
-    """Up to three, at a quarter, a half and three quarters of the depth."""
+    """The names of up to three stages, at a quarter, a half and three quarters of the depth."""
     names = stage_names(backbone) or [""]
     if len(names) <= 3:
         return names

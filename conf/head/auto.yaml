@@ -1,0 +1,2 @@
+# coral, or with init the parent model's head.
+name: null
