@@ -6,10 +6,13 @@ defaults:
 hydra:
   help:
     template: |
-      Centre faces as the paper does: eyes level, nose tip in the middle. Needs the faces extra.
+      Align faces as the CORAL paper does, with the eyes level and the tip of the nose at the centre.
 
         coral-lightning align input=photos output=aligned
 
-      width, height  the canvas (200, 240)
-      eye_distance   in pixels (the set's mean, with each image scaled to the canvas width)
-      landmarks      dlib's 68-point model (the system's copy)
+      width, height  The size of the new images in pixels. The default is 200 by 240.
+      eye_distance   The distance between the eyes in pixels. By default, they take up the same share of the width as
+                     they do on average in your photos.
+      landmarks      The file of dlib's 68-point landmark model. The default is the system's copy.
+
+      This command needs the faces extra. It also takes overwrite.

@@ -12,8 +12,9 @@ hydra:
         coral-lightning check dataset=folder dataset.root=photos output=checked
         coral-lightning check dataset=table dataset.file=labels.csv embed_images=true output=checked
 
-      It takes the keys of train, and writes splits.csv and report.html into output. The report gives the counts by
-      rank and split, the subjects and how they are known, the copies, conflicting labels and unreadable files.
+      It takes the keys of train, and writes splits.csv and report.html. The report counts the images by rank and split,
+      says which subjects were found and how, and shows the copies, the conflicting labels and the unreadable files.
       The exit status is 1 if train would stop at this data.
 
-      embed_images  show a few subjects and sets of copies as pictures (false)
+      output        The folder for the two files.
+      embed_images  Whether to show a few subjects and sets of copies as pictures. The default is false.

@@ -7,8 +7,8 @@ defaults:
 hydra:
   help:
     template: |
-      Turn a best_model.pt of the CORAL paper's authors into a checkpoint for predict, evaluate and export.
+      Turn a best_model.pt from the authors of the CORAL paper into a checkpoint for predict, evaluate and export.
 
         coral-lightning convert input=best_model.pt dataset=morph2 output=morph2.ckpt
 
-      dataset  what it was trained on: morph2, afad, cacd or utkface
+      dataset  The dataset that the model was trained on: morph2, afad, cacd or utkface.

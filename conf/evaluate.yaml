@@ -10,12 +10,14 @@ hydra:
       Score a model on its own test split, or on other labelled images.
 
         coral-lightning evaluate model=outputs/my-run output=scores
-        coral-lightning evaluate model=best.ckpt dataset.root=/new/place output=scores
+        coral-lightning evaluate model=best.ckpt dataset.root=moved-photos output=scores
         coral-lightning evaluate model=best.ckpt dataset=table dataset.file=new.csv by=site output=scores
 
-      dataset       as for train; without it, the model's own test split
-      split         auto (test if the data marks one, else all), all, train, val, test
-      by            columns to break the metrics down by (all with few values)
-      embed_images  show the worst errors in report.html (false)
-      Also, as for predict: level, intervals, white_level, flip, precision, device, decoding, overwrite, plugins,
-      and a list or an ONNX file as model
+      model          A run directory, a checkpoint or an ONNX file. A list of runs or checkpoints is an ensemble.
+      dataset        The images, given as for train. Without it, the model's own test split is scored.
+      split          The images to score: all, train, val or test. The default is test if the data marks it, or else all.
+      by             The columns to break the metrics down by. The default is those with few values, except for ids.
+      dataset.faces  Whether to find and frame the one face in each whole photo. The default is false.
+      embed_images   Whether to show the worst errors in report.html. The default is false.
+
+      These keys work as in predict: level, intervals, white_level, flip, precision, device, decoding, overwrite, plugins.

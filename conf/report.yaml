@@ -6,10 +6,13 @@ defaults:
 hydra:
   help:
     template: |
-      Compare every run under a folder: report.html, summary.csv and summary.md.
-      Folds are pooled, and add out_of_fold.csv and suspects.csv.
+      Compare all the runs under a folder, and write report.html, summary.csv and summary.md.
 
         coral-lightning report runs=outputs/sweep
         coral-lightning report runs=outputs output=comparison
 
-      output  where the files go (RUNS/report); also overwrite
+      The folds of a cross-validation are pooled. They also give out_of_fold.csv, with each image's prediction, and
+      suspects.csv, with the least believable labels first.
+
+      output     The folder for the files. The default is the folder named report inside runs.
+      overwrite  Whether to replace files that you have edited. The default is false.

@@ -47,7 +47,7 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}-sweep
   help:
     template: |
-      Fit a model, then score its best checkpoint on the test split.
+      Train a model, and score its best epoch on the test split.
 
         coral-lightning train experiment=demo
         coral-lightning train dataset=folder dataset.root=photos 'dataset.ranks=[none,mild,severe]'
@@ -56,12 +56,15 @@ hydra:
         coral-lightning train dataset=folder dataset.root=more-photos init=outputs/my-run time_budget=60
         coral-lightning train resume=outputs/my-run
 
-      dataset     folder, table, utkface, morph2, afad, cacd, synthetic
-      backbone    auto, convnext_atto, convnext_tiny, resnet34, vgg16, inception_v3, timm (with backbone.name) ...
-      head        coral, or_cnn, cross_entropy, corn, regression, soft_labels
-      experiment  fast, accurate, scratch, paper, demo, smoke
-      logger      csv, tensorboard, wandb, mlflow, none
-      Also: seed, batch_size, image_size, trainer.max_epochs, trainer.devices, callbacks=early_stopping,
-      dataset.pattern, dataset.fold, plugins, hydra.run.dir, overwrite
+      dataset     The data: folder, table, utkface, morph2, afad, cacd or synthetic.
+      experiment  The recipe: fast, accurate, scratch, paper, demo or smoke.
+      backbone    The network: auto, convnext_atto, convnext_tiny, resnet34, timm (with backbone.name) and others.
+      head        The method: coral, or_cnn, cross_entropy, corn, regression or soft_labels.
+      logger      Where to log: csv, tensorboard, wandb, mlflow or none.
+      init        A trained model to start from. time_budget is the number of seconds that the run may take.
 
-      To see every key: coral-lightning train dataset=folder --cfg job
+      Other common keys are seed, batch_size, image_size, trainer.max_epochs, trainer.devices, callbacks=early_stopping,
+      dataset.pattern, dataset.fold, dataset.resplit, plugins, hydra.run.dir and overwrite.
+
+      To see how the data will be split, give the same keys to: coral-lightning check output=checked
+      To see every key, run: coral-lightning train dataset=folder --cfg job
