@@ -19,7 +19,7 @@ from benchmarks.measuring import (
     use_fresh_cache,
 )
 from coral_lightning.data.images.cache import open_cache
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.data.prepare import prepare
 from coral_lightning.data.split.subjects import find_copies, find_subjects
 from coral_lightning.settings import DatasetSettings
@@ -31,7 +31,7 @@ def images(work: Path, count: int) -> list[object]:
     use_fresh_cache(work)
     keys = ["dataset=utkface", f"dataset.root={folder}", "backbone=tiny", "image_size=120", "trainer.max_steps=20"]
     run, _ = train(work / "run", *keys, "head.refit=false")
-    settings, steps = DatasetSettings("utkface", str(folder)), Preprocessing(120, 128)
+    settings, steps = DatasetSettings("utkface", str(folder)), Preprocessing(Size.of(120), Size.of(128))
     data, preparing = timed(prepare, settings, steps)
     cache, reopening = timed(open_cache, folder, data.table["path"].tolist(), steps)
     _, copies = timed(find_copies, cache.records["digest"], cache.records["signature"])

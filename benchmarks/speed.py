@@ -30,7 +30,7 @@ from benchmarks.measuring import (
     use_fresh_cache,
 )
 from coral_lightning.data.images.cache import open_cache
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.data.read.listing import walk_images
 from coral_lightning.model.devices import has_fast_bf16
 from coral_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
@@ -152,7 +152,7 @@ def cache(work: Path) -> None:
         use_fresh_cache(work)
         os.sched_setaffinity(0, allowed)
         started = time.perf_counter()
-        open_cache(folder, names, Preprocessing(120, 128))
+        open_cache(folder, names, Preprocessing(Size.of(120), Size.of(128)))
         rates[len(allowed)].append(len(names) / (time.perf_counter() - started))
     one_core = statistics.median(rates[1])
     print_table(

@@ -57,7 +57,7 @@ hydra:
         coral-lightning train resume=outputs/my-run
 
       dataset     The data: folder, table, utkface, morph2, afad, cacd or synthetic.
-      experiment  The recipe: fast, accurate, scratch, paper, demo or smoke.
+      experiment  The recipe: instant, fast, accurate, scratch, paper, demo or smoke.
       backbone    The network: auto, convnext_atto, convnext_tiny, resnet34, timm (with backbone.name) and others.
       head        The method: coral, or_cnn, cross_entropy, corn, regression or soft_labels.
       logger      Where to log: csv, tensorboard, wandb, mlflow or none.

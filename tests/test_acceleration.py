@@ -4,6 +4,7 @@ from helpers import same_weights
 from pytorch_lightning.plugins import MixedPrecision
 
 from coral_lightning import UserError
+from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.model.spec import Architecture
 from coral_lightning.training import acceleration
@@ -12,7 +13,7 @@ from coral_lightning.training.module import TrainingLoss
 
 def example():
     torch.manual_seed(0)
-    loss = TrainingLoss(OrdinalNetwork(Architecture("tiny", "coral", 5, 16)), torch.ones(4), torch.ones(5))
+    loss = TrainingLoss(OrdinalNetwork(Architecture("tiny", "coral", 5, Size.of(16))), torch.ones(4), torch.ones(5))
     return loss, (255 * torch.rand(8, 16, 16, 3), torch.arange(8) % 5)
 
 
@@ -78,7 +79,10 @@ def test_compilation_is_chosen_only_for_long_gpu_runs_and_falls_back_to_a_graph(
 
 @pytest.mark.slow
 def test_vggs_pooling_is_replaced_by_the_same_function(monkeypatch):
-    vgg, maps = OrdinalNetwork(Architecture("vgg11", "coral", 2, 32)).backbone.pre_logits, torch.rand(1, 512, 3, 3)
+    vgg, maps = (
+        OrdinalNetwork(Architecture("vgg11", "coral", 2, Size.of(32))).backbone.pre_logits,
+        torch.rand(1, 512, 3, 3),
+    )
     expected, pooled = torch.nn.functional.adaptive_avg_pool2d(maps, 7), []
     monkeypatch.delattr(torch.nn.functional, "adaptive_avg_pool2d")  # its gradient is not deterministic on a GPU
     vgg.fc1.register_forward_pre_hook(lambda _, inputs: pooled.extend(inputs))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment
 from coral_lightning.data.batches import EvaluationBatches, PixelStore, Rows, Shard, TrainingBatches, batch_sizes
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.settings import AugmentSettings
 
 IMAGE = torch.randint(256, (1, 24, 24, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -43,7 +43,9 @@ def test_shards_stay_in_step_and_see_every_image(count, per_device, devices):
     shards = [Shard(index, devices) for index in range(devices)]
     sizes = batch_sizes(count, batch, devices, smallest=2 * devices)
     training = [TrainingBatches(store, rows, sizes, s, 4, AugmentSettings(), 0, lambda: 0) for s in shards]
-    evaluation = [EvaluationBatches(store, rows, batch, Preprocessing(4, 4), shard) for shard in shards]
+    evaluation = [
+        EvaluationBatches(store, rows, batch, Preprocessing(Size.of(4), Size.of(4)), shard) for shard in shards
+    ]
     for loaders in (training, evaluation):
         epochs = [list(loader) for loader in loaders]
         assert {len(epoch) for epoch in epochs} == {len(loaders[0])}

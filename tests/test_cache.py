@@ -11,10 +11,10 @@ from PIL import Image
 
 from coral_lightning import UserError
 from coral_lightning.data.images.cache import open_cache, open_training_cache
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.runs.migrations import EARLIER_PREPROCESSING
 
-STEPS = Preprocessing(size=16, stored=16)
+STEPS = Preprocessing(Size.of(16), Size.of(16))
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def check(tmp_path, monkeypatch):
     def call(names):
         cache = open_cache(tmp_path / "photos", names, STEPS)
         expected = [
-            STEPS.square(decode(STEPS, tmp_path / "photos" / name).image) for name in names if name not in cache.errors
+            STEPS.resize(decode(STEPS, tmp_path / "photos" / name).image) for name in names if name not in cache.errors
         ]
         assert np.array_equal(cache.pixels[cache.slots], expected)
         return len(log.read_text())

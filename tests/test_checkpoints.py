@@ -12,6 +12,7 @@ from PIL import Image
 from torchvision.transforms import functional
 
 from coral_lightning import UserError, load
+from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.data.read.readers import read_source
 from coral_lightning.model.network import OrdinalNetwork, restore_network
 from coral_lightning.model.spec import Architecture
@@ -95,7 +96,7 @@ def test_a_version_2_run_is_reported_resumes_and_hands_its_subjects_to_init(cli,
 @pytest.mark.parametrize("backbone", ["tiny", "resnet10t", "convnext_atto", "test_vit", "levit_128s"])
 def test_a_restored_network_computes_the_stored_one(backbone):
     """LeViT has buffers that its state dict leaves out."""
-    architecture, pixels = Architecture(backbone, "coral", 5, 64), 255 * torch.rand(2, 64, 64, 3)
+    architecture, pixels = Architecture(backbone, "coral", 5, Size.of(64)), 255 * torch.rand(2, 64, 64, 3)
     stored = OrdinalNetwork(architecture, zero_init_residual=False).eval()
     assert torch.equal(restore_network(architecture, stored.state_dict()).eval()(pixels), stored(pixels))
 

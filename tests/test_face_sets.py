@@ -46,7 +46,7 @@ def test_the_papers_recipe(train, tmp_path):
     run = train("experiment=paper", *overrides, "dataset.faces=false")
     model = model_of(run)
     assert model.spec.scale.ranks == tuple(range(16, 71)) and len(rows_of(run / "splits.csv")) == 40
-    assert (model.spec.preprocessing.stored, model.spec.preprocessing.size) == (128, 120)
+    assert (model.spec.preprocessing.stored, model.spec.preprocessing.size) == ((128, 128), (120, 120))
     assert [round(share * side) for share, side in zip(model.spec.preprocessing.window, (200, 240), strict=True)] == [
         140
     ] * 2

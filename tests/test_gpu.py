@@ -5,6 +5,7 @@ from helpers import metrics_of, rows_of, run_process, synthetic_root
 
 from coral_lightning import load
 from coral_lightning.data.batches import PixelStore
+from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.model.spec import Architecture
 from coral_lightning.training.acceleration import accelerate
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("method", ["graph", "compile"])
 def test_fast_paths_compute_the_plain_function(method, dtype):
-    network = OrdinalNetwork(Architecture("resnet18", "coral", 40, 64, stages=3)).to(
+    network = OrdinalNetwork(Architecture("resnet18", "coral", 40, Size.of(64), stages=3)).to(
         "cuda", memory_format=torch.channels_last
     )
     loss = TrainingLoss(network, torch.ones(39).cuda(), torch.ones(40).cuda())

@@ -14,12 +14,12 @@ from PIL import Image, ImageCms
 from coral_lightning import UserError, load
 from coral_lightning.data.images.colour import display_p3_profile
 from coral_lightning.data.images.decoding import Rendering, decode
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.errors import BadImage
 from coral_lightning.inference.inputs import expand
 from coral_lightning.runs.migrations import EARLIER_PREPROCESSING
 
-STEPS = Preprocessing(size=16, stored=16)
+STEPS = Preprocessing(Size.of(16), Size.of(16))
 EARLIER = replace(STEPS, **EARLIER_PREPROCESSING)
 RAMP = np.tile(np.linspace(0, 1, 32), (20, 1))
 

@@ -11,6 +11,7 @@ from PIL import Image
 from timm.models.vgg import VGG
 
 from coral_lightning import UserError, load
+from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.inference.heatmaps import contributions
 from coral_lightning.model.decoder import Encoder
 from coral_lightning.model.model import Model
@@ -192,7 +193,7 @@ def test_an_unfamiliar_image_keeps_its_guess_and_gets_the_whole_scale(cli, train
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext", "test_vit", "swin_tiny_patch4_window7_224"])
 def test_any_backbone_gives_activations_and_heat_maps(backbone):
-    architecture, pixels = Architecture(backbone, "corn", 3, 64), 255 * torch.rand(2, 64, 64, 3)
+    architecture, pixels = Architecture(backbone, "corn", 3, Size.of(64)), 255 * torch.rand(2, 64, 64, 3)
     network = OrdinalNetwork(architecture, zero_init_residual=False).eval()
     _, *stages = Encoder(Model(None, network))(pixels)
     assert len(stages) == 3 and all(stage.ndim == 2 and stage.shape[1] >= 16 for stage in stages)

@@ -109,7 +109,7 @@ def test_init_never_tests_on_what_any_ancestor_learned_from(train, tmp_path):
         learned |= {row["group"] for row in rows} - tested
         parent = run
     first, last = model_of(tmp_path / "0"), model_of(parent)
-    assert last.spec.preprocessing.size == 24
+    assert last.spec.preprocessing.size == (24, 24)
     torch.testing.assert_close(*(list(model.network.parameters()) for model in (first, last)))
 
 

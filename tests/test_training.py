@@ -23,16 +23,16 @@ from pytorch_lightning.callbacks import LambdaCallback
 from coral_lightning import OrdinalDataModule, UserError, fit, load
 from coral_lightning.configuration.overrides import compose_training
 from coral_lightning.configuration.stored import new_config, settings_from
-from coral_lightning.data.images.preprocessing import preprocessing_for
+from coral_lightning.data.images.preprocessing import Size, preprocessing_for
 from coral_lightning.inference.torch_backend import TorchBackend
-from coral_lightning.model.calibration.fitting import calibrate, fit_biases
+from coral_lightning.model.calibration.fitting import calibrate, fit_head
 from coral_lightning.model.heads import HEADS
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.model.spec import Architecture
 from coral_lightning.settings import DatasetSettings, TrainSettings
 from coral_lightning.training import pace
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates
-from coral_lightning.training.plan import Machine, decide_plan
+from coral_lightning.training.plan import Machine, Outline, Survey, decide_plan
 from coral_lightning.training.schedule import Schedule, make_schedule
 
 
@@ -112,12 +112,13 @@ def test_awkward_batches(train, tmp_path, batch):
 
 
 def completed(images, *overrides, machine=None):
-    return decide_plan(settings_from(new_config(*compose_training(overrides))), images, None, machine or Machine())
+    settings = settings_from(new_config(*compose_training(overrides)))
+    return decide_plan(settings, Outline(images), None, machine or Machine()).after(Survey())
 
 
 def test_the_recipe_follows_the_data():
     own, faces = completed(1200, "dataset=folder"), completed(11_832, "dataset=utkface")
-    assert (own.backbone.name, own.optimizer.epochs, own.batch_size) == ("convnext_atto.d2_in1k", 6, 16)
+    assert (own.backbone.name, own.optimizer.epochs, own.batch_size) == ("convnext_atto.d2_in1k", 4, 16)
     assert own.augment is True
     plain = (completed(1200, "dataset=folder", key) for key in ("optimizer.average=0", "experiment=fast"))
     assert own.optimizer.average and not any(each.optimizer.average for each in (faces, *plain))
@@ -128,7 +129,7 @@ def test_the_recipe_follows_the_data():
     assert (paper.backbone.name, paper.batch_size, paper.optimizer.epochs) == ("resnet34.tv_in1k", 256, 200)
     assert [completed(images, "backbone=resnet34").batch_size for images in (108, 11_832)] == [16, 128]
     assert make_schedule(completed(100, "backbone=resnet34"), batches=7).steps == 301
-    assert preprocessing_for(DatasetSettings(margin=True), 299).stored == 320
+    assert preprocessing_for(DatasetSettings(margin=True), Size.of(299)).stored == (320, 320)
     with pytest.raises(FrozenInstanceError):
         own.optimizer.epochs = 1
 
@@ -164,7 +165,9 @@ def test_with_init_a_key_acts_the_same_from_a_yaml_file(cli, trained, tmp_path, 
 
 def test_a_timm_backbones_rate_follows_the_size_of_its_weights():
     settings = completed(1000, "dataset=folder", "backbone=timm", "backbone.name=test_resnet")
-    resnet, vit = (OrdinalNetwork(Architecture(name, "coral", 3, 32)).backbone for name in ("test_resnet", "test_vit"))
+    resnet, vit = (
+        OrdinalNetwork(Architecture(name, "coral", 3, Size.of(32))).backbone for name in ("test_resnet", "test_vit")
+    )
     rates = []
     for size in (0.015, 0.12):
         for kernel in (parameter for parameter in resnet.parameters() if parameter.ndim == 4):
@@ -204,14 +207,14 @@ def test_the_rate_warms_up_then_falls_to_zero_and_the_logger_gets_the_values(tra
     ],
 )
 def test_a_weights_file_must_fit_whole(tmp_path, change, message):
-    architecture = Architecture("test_resnet", "coral", 3, 32)
+    architecture = Architecture("test_resnet", "coral", 3, Size.of(32))
     torch.save(change(OrdinalNetwork(architecture).backbone.state_dict()), tmp_path / "w.pt")
     with pytest.raises(UserError, match=message):
         OrdinalNetwork(architecture, str(tmp_path / "w.pt"))
 
 
 def test_a_lite_backbone_drops_its_last_stage_and_leaves_its_first_as_it_was(train, tmp_path):
-    weights = OrdinalNetwork(Architecture("test_resnet", "coral", 3, 32)).backbone.state_dict()
+    weights = OrdinalNetwork(Architecture("test_resnet", "coral", 3, Size.of(32))).backbone.state_dict()
     torch.save(weights, tmp_path / "w.pt")
     keys = ["backbone=resnet18_lite", "backbone.name=test_resnet", "backbone.pretrained=w.pt", "image_size=32"]
     after = model_of(train(*keys, "dataset.count=100")).network.backbone.state_dict()
@@ -222,7 +225,7 @@ def test_a_lite_backbone_drops_its_last_stage_and_leaves_its_first_as_it_was(tra
 
 
 def test_the_default_backbone_from_a_file_trains_all_but_its_depthwise_filters_and_so_does_init(train, tmp_path):
-    weights = OrdinalNetwork(Architecture("convnext_atto", "coral", 3, 32)).backbone.state_dict()
+    weights = OrdinalNetwork(Architecture("convnext_atto", "coral", 3, Size.of(32))).backbone.state_dict()
     torch.save({name: value.normal_(0, 0.1) for name, value in weights.items()}, tmp_path / "w.pt")
     keys = ["dataset=synthetic", "dataset.count=100", "trainer.max_steps=1"]
     first = fit(*keys, "backbone.pretrained=w.pt", "image_size=32", output="first")
@@ -321,7 +324,7 @@ def test_refitting_moves_only_the_biases_to_where_the_labels_are(head):
     torch.manual_seed(0)
     layer, ranks = HEADS[head](3, 4), torch.tensor([0] * 100 + [2] * 700 + [3] * 200)
     weights = layer.linear.weight.clone()
-    fit_biases(layer, torch.zeros(1000, 3), ranks, torch.ones(1000))
+    fit_head(layer, torch.zeros(1000, 3), ranks, torch.ones(1000), only_biases=True)
     assert layer.distribution(layer(torch.zeros(1, 3)))[0].tolist() == pytest.approx([0.1, 0, 0.7, 0.2], abs=0.03)
     assert torch.equal(weights, layer.linear.weight)
 
@@ -344,7 +347,7 @@ def test_the_fused_optimiser_takes_the_plain_ones_steps():
     results = []
     for fused in (True, False):
         torch.manual_seed(0)
-        network = OrdinalNetwork(Architecture("tiny", "coral", 5, 16)).to(memory_format=torch.channels_last)
+        network = OrdinalNetwork(Architecture("tiny", "coral", 5, Size.of(16))).to(memory_format=torch.channels_last)
         optimizer = create_optimizer(network, TrainSettings(), (1e-2, 1e-2), fused)
         network(255 * torch.rand(8, 16, 16, 3)).square().sum().backward()
         optimizer.step()

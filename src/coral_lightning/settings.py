@@ -17,8 +17,8 @@ def as_list(value: Any) -> list[Any]:
 class AugmentSettings:
     """How training images are varied."""
 
-    flip: bool = False
-    flip_vertical: bool = False
+    flip: Any = False  # true, false, or "auto" to mirror if the images show that their labels allow it
+    flip_vertical: Any = False
     shift: float = 0.0  # share of the width, either way
     min_scale: float = 1.0  # smallest share of the width that a random zoom keeps
     rotation: float = 0.0  # degrees, either way
@@ -86,12 +86,15 @@ class BackboneSettings:
     pretrained: Any = None
     normalize: bool | None = None
     zero_init_residual: bool = True
-    image_size: int | None = None
+    image_size: Any = None
+    detailed_size: Any = None  # takes the place of `image_size` if the images show that fine detail matters
+    keeps_shape: bool | None = None  # whether those two become oblongs of the same area for oblong images
     stages: int | None = None  # keep only the first ones
     frozen: int | None = None  # pretrained stages that are not trained
     frozen_depthwise: bool | None = None  # whether the filters that each see one channel stay as pretrained
     lr: float | None = None  # learning rate at batch 256, from pretrained weights
     head_lr_factor: float | None = None
+    epochs: int | None = None  # from pretrained weights
     scratch_lr: float | None = 2e-3
 
 
@@ -103,6 +106,7 @@ class HeadSettings:
     ordered: bool | None = None  # for CORAL only
     start_from_labels: bool = True
     refit: bool = True
+    closed_form: bool = False  # fit it to the frozen backbone's features, with no training loop
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ class RecipeDefaults:
     """What an experiment uses where nothing else decides. A key, a parent model or a time budget takes precedence."""
 
     backbone: str | None = None  # a file in conf/backbone
-    image_size: int | None = None
+    image_size: Any = None
     batch_size: int | None = None
     epochs: int | None = None
     min_steps: int | None = None
@@ -155,7 +159,8 @@ class TrainSettings:
     overwrite: bool = False
     time_budget: float | None = None
     estimated_steps: int | None = None  # a time budget's first guess, which stands until the run has timed itself
-    image_size: int | None = None
+    reasons: dict[str, str] = field(default_factory=dict)  # for each key that a survey of the images decided, why
+    image_size: Any = None  # one number for a square, or [height, width]
     batch_size: int | None = None
     fill_last_batch: bool = True
     augment: Any = None  # true, false or "light"

@@ -6,24 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.settings import AugmentSettings
 
 DRAWS_PER_IMAGE = 14
 _GREY = (0.299, 0.587, 0.114)
 
 
-def augment(pixels: Tensor, draws: Tensor, size: int, settings: AugmentSettings) -> Tensor:
-    """From uint8 (batch, stored, stored, 3) to (batch, size, size, 3) in 0..255.
+def augment(pixels: Tensor, draws: Tensor, size: Size, settings: AugmentSettings) -> Tensor:
+    """From stored uint8 images to (batch, height, width, 3) of `size`, from 0 to 255.
 
     `draws` is (batch, DRAWS_PER_IMAGE), uniform in [0, 1). Taking it as an argument keeps this a pure function,
     so a resumed or a distributed run sees the same images.
     """
-    place, flips, pose, colour, patch = draws.split([2, 2, 2, 3, 5], dim=1)
-    mirrored = torch.stack([(flips[:, 0] < 0.5) & settings.flip, (flips[:, 1] < 0.5) & settings.flip_vertical], 1)
+    offset, _, pose, colour, patch = draws.split([2, 2, 2, 3, 5], dim=1)
+    mirrored = mirrors_drawn(draws, settings)
     if settings.shift or settings.rotation or settings.min_scale < 1:
-        pixels = _warp(pixels, place, mirrored, pose, size, settings)
+        pixels = _warp(pixels, offset, mirrored, pose, size, settings)
     else:
-        pixels = _crop(pixels, place, mirrored, size)
+        pixels = _crop(pixels, offset, mirrored, size)
     if settings.colour:
         pixels = _recolour(pixels.float(), 1 + settings.colour * (2 * colour - 1))
     if settings.erase:
@@ -31,26 +32,35 @@ def augment(pixels: Tensor, draws: Tensor, size: int, settings: AugmentSettings)
     return pixels
 
 
-def _crop(pixels: Tensor, place: Tensor, mirrored: Tensor, size: int) -> Tensor:
+def mirrors_drawn(draws: Tensor, settings: AugmentSettings) -> Tensor:
+    """For each image, whether it is mirrored left to right, and whether top to bottom."""
+    return torch.stack([(draws[:, 2] < 0.5) & settings.flip, (draws[:, 3] < 0.5) & settings.flip_vertical], 1)
+
+
+def _crop(pixels: Tensor, offset: Tensor, mirrored: Tensor, size: Size) -> Tensor:
     """Crop and flip in one gather."""
-    steps = torch.arange(size, device=pixels.device)
-    corner = (place * (pixels.shape[1] - size + 1)).long()
-    columns, rows = (corner[..., None] + torch.where(mirrored[..., None], steps.flip(0), steps)).unbind(1)
+
+    def taken(axis: int, stored: int, kept: int) -> Tensor:
+        steps, start = torch.arange(kept, device=pixels.device), (offset[:, axis] * (stored - kept + 1)).long()
+        return start[:, None] + torch.where(mirrored[:, axis, None], steps.flip(0), steps)
+
+    columns, rows = taken(0, pixels.shape[2], size.width), taken(1, pixels.shape[1], size.height)
     images = torch.arange(len(pixels), device=pixels.device)
     return pixels[images[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
 def _warp(
-    pixels: Tensor, place: Tensor, mirrored: Tensor, pose: Tensor, size: int, settings: AugmentSettings
+    pixels: Tensor, offset: Tensor, mirrored: Tensor, pose: Tensor, size: Size, settings: AugmentSettings
 ) -> Tensor:
     """Crop, flip, zoom and rotate in one resampling. Coordinates run from -1 to 1."""
-    low, high = (settings.min_scale, 1.0) if settings.min_scale < 1 else (size / pixels.shape[1],) * 2
+    low, high = (settings.min_scale, 1.0) if settings.min_scale < 1 else (size.height / pixels.shape[1],) * 2
     extent = low + pose[:, :1] * (high - low)
-    centre = (2 * place - 1) * (1 - extent + 2 * settings.shift)
+    centre = (2 * offset - 1) * (1 - extent + 2 * settings.shift)
     angle = math.radians(settings.rotation) * (2 * pose[:, 1] - 1)
-    turn = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+    aspect = size.width / size.height
+    turn = torch.stack([angle.cos(), -angle.sin() / aspect, angle.sin() * aspect, angle.cos()], 1).view(-1, 2, 2)
     axes = turn * (extent * (1 - 2 * mirrored.float()))[:, None, :]
-    grid = functional.affine_grid(torch.cat([axes, centre[..., None]], 2), [len(pixels), 3, size, size], False)
+    grid = functional.affine_grid(torch.cat([axes, centre[..., None]], 2), [len(pixels), 3, *size], False)
     images = functional.grid_sample(pixels.permute(0, 3, 1, 2).float(), grid, "bilinear", "border", False)
     return images.permute(0, 2, 3, 1).contiguous()
 
@@ -64,9 +74,10 @@ def _recolour(pixels: Tensor, factors: Tensor) -> Tensor:
 
 
 def _erase(pixels: Tensor, draws: Tensor, chance: float) -> Tensor:
-    positions = torch.linspace(0, 1, pixels.shape[1], device=pixels.device)
+    across, down = (torch.linspace(0, 1, pixels.shape[axis], device=pixels.device) for axis in (2, 1))
     extents = 0.15 + 0.25 * draws[:, 1:3, None]
     starts = draws[:, 3:5, None] * (1 - extents)
-    columns, rows = ((positions >= starts) & (positions < starts + extents)).unbind(1)
+    ends = starts + extents
+    columns, rows = ((line >= starts[:, axis]) & (line < ends[:, axis]) for axis, line in enumerate((across, down)))
     covered = rows[:, :, None] & columns[:, None, :] & (draws[:, 0, None, None] < chance)
     return pixels.masked_fill(covered[..., None], 128)

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment, mirrors_drawn
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.settings import AugmentSettings
 
 _GPU_SHARE = 0.3  # of the free memory; the rest is for the model
@@ -22,9 +22,10 @@ _PIXELS_AUGMENTED_AT_ONCE = 1024 * 120**2  # on a GPU, where launching the work 
 class Batch(NamedTuple):
     """The one shape of a batch, in every stage."""
 
-    pixels: Tensor  # (n, size, size, 3), from 0 to 255
+    pixels: Tensor  # (n, height, width, 3), from 0 to 255
     target: Tensor  # (n,) rank indices
     index: Tensor  # type: ignore[assignment]  # (n,) rows of the dataset's table, or -1 for a user's own loader
+    views: Tensor | None = None  # (n,) a number that is equal for equal pixels, if mirrors are the only augmentation
 
 
 def derived_seed(*parts: int) -> int:
@@ -106,7 +107,7 @@ class TrainingBatches:
     rows: Rows
     sizes: list[int]
     shard: Shard
-    image_size: int
+    image_size: Size
     augmentation: AugmentSettings
     seed: int
     epoch: Callable[[], int]
@@ -118,7 +119,7 @@ class TrainingBatches:
         random, device = torch.Generator().manual_seed(derived_seed(self.seed, self.epoch())), self.store.device
         order, sizes = self.shard.take(torch.randperm(len(self.rows.slots), generator=random), self.sizes)
         draws = torch.rand(sum(self.sizes), DRAWS_PER_IMAGE, generator=random)[self.shard.index :: self.shard.count]
-        at_once = max(1, _PIXELS_AUGMENTED_AT_ONCE // self.image_size**2 // sizes[0]) if device.type == "cuda" else 1
+        at_once = max(1, _PIXELS_AUGMENTED_AT_ONCE // self.image_size.area // sizes[0]) if device.type == "cuda" else 1
         runs = [sizes[start : start + at_once] for start in range(0, len(sizes), at_once)]
         totals = list(map(sum, runs))
         # One transfer per epoch: a copy per step would make the CPU wait for the GPU.
@@ -126,7 +127,15 @@ class TrainingBatches:
         fetched = self.store.fetch(self.rows.slots[order], totals)
         for run, pixels, run_draws, ranks, index in zip(runs, fetched, *parts, strict=True):
             augmented = augment(pixels, run_draws, self.image_size, self.augmentation)
-            yield from map(Batch, augmented.split(run), ranks.split(run), index.split(run))
+            columns = [augmented, ranks, index]
+            if device.type == "cpu" and self._only_mirrors:
+                columns.append(4 * index + (mirrors_drawn(run_draws, self.augmentation) * torch.tensor([1, 2])).sum(1))
+            yield from map(Batch, *(column.split(run) for column in columns))
+
+    @property
+    def _only_mirrors(self) -> bool:
+        rest = replace(self.augmentation, flip=False, flip_vertical=False)
+        return rest == AugmentSettings() and self.store.pixels.shape[1:3] == self.image_size
 
 
 @dataclass

@@ -41,6 +41,6 @@ class Backend(Protocol):
         """The predictions for the validation images, if the model keeps them."""
 
 
-def inference_batch_size(device_type: str, image_size: int) -> int:
+def inference_batch_size(device_type: str, area: int) -> int:
     pixels_per_batch = (32 if device_type == "cpu" else 256) * 120**2
-    return min(256, max(1, pixels_per_batch // image_size**2))
+    return min(256, max(1, pixels_per_batch // area))

@@ -45,7 +45,7 @@ class OnnxBackend:
             content["intervals"] and Intervals(**content["intervals"]),
             content["flags_unfamiliar"],
         )
-        self.batch_size = inference_batch_size("cpu", max(steps.size for steps in self.description.preprocessings))
+        self.batch_size = inference_batch_size("cpu", max(steps.size.area for steps in self.description.preprocessings))
 
     def run(self, crops: Mapping[Preprocessing, np.ndarray]) -> list[np.ndarray]:
         return self._session.run(OUTPUTS, {name: crops[steps] for steps, name in input_names(self.description).items()})

@@ -36,7 +36,7 @@ class TorchBackend:
             Intervals.fit(validation) if (validation := self.validation_predictions()) else None,
             self.decoder.flags_unfamiliar,
         )
-        self.batch_size = inference_batch_size(self.device.type, max(m.spec.preprocessing.size for m in models))
+        self.batch_size = inference_batch_size(self.device.type, max(m.spec.preprocessing.size.area for m in models))
         self.lock = threading.Lock()  # the encoders' hooks sit on shared modules
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 def create_backbone(architecture: Architecture, pretrained: bool | str, zero_init_residual: bool) -> nn.Module:
     """`pretrained` is a switch for the published weights, or the path of a local file."""
-    name, size = architecture.backbone, architecture.image_size
+    name, size = architecture.backbone, architecture.image_size.key
     if isinstance(pretrained, str) and not Path(pretrained).is_file():
         raise UserError(f"backbone.pretrained={pretrained} is not true, false or an existing weights file.")
     if name in BACKBONES:
@@ -55,7 +55,7 @@ def stage_names(backbone: nn.Module, prefix: str = "") -> list[str]:
     return [prefix + name for name in (activations if len(activations) > 1 else with_weights)]
 
 
-def _tiny(image_size: int, pretrained: bool) -> nn.Module:
+def _tiny(image_size: int | list[int], pretrained: bool) -> nn.Module:
     if pretrained:
         raise UserError("backbone=tiny has no published weights. Use backbone.pretrained=false or a file.")
     layers: list[nn.Module] = []
@@ -71,7 +71,7 @@ def _tiny(image_size: int, pretrained: bool) -> nn.Module:
 BACKBONES["tiny"] = _tiny
 
 
-def _from_timm(name: str, image_size: int, pretrained: bool, zero_init_residual: bool) -> Any:
+def _from_timm(name: str, image_size: int | list[int], pretrained: bool, zero_init_residual: bool) -> Any:
     import timm  # takes seconds, which the tiny backbone need not pay
 
     # Only registered names: "hf-hub:" and the like would make a checkpoint depend on the network.
@@ -86,7 +86,7 @@ def _from_timm(name: str, image_size: int, pretrained: bool, zero_init_residual:
         )
     options: dict[str, Any] = {}
     if defaults and defaults.fixed_input_size:
-        options["img_size"] = image_size
+        options["img_size"] = image_size if isinstance(image_size, int) else tuple(image_size)
     if timm.models.is_model_in_modules(name, ["resnet"]):
         options["zero_init_last"] = zero_init_residual
     try:
@@ -106,7 +106,8 @@ def _from_timm(name: str, image_size: int, pretrained: bool, zero_init_residual:
 def _enlarge_to_seven(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     """VGG's own adaptive pooling as two products, since on a GPU the pooling has no deterministic gradient."""
     (maps,) = inputs
-    if maps.shape[-1] >= 7:
+    if min(maps.shape[-2:]) >= 7:
         return maps
-    shares = functional.adaptive_avg_pool1d(torch.eye(maps.shape[-1], device=maps.device), 7).to(maps.dtype)
-    return shares.T @ maps @ shares
+    eyes = (torch.eye(side, device=maps.device) for side in maps.shape[-2:])
+    rows, columns = (functional.adaptive_avg_pool1d(eye, max(7, len(eye))).to(maps.dtype) for eye in eyes)
+    return rows.T @ maps @ columns

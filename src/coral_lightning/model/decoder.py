@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.errors import UserError
 from coral_lightning.model.calibration.unfamiliar import watched_stages
 from coral_lightning.model.heads import count_inconsistencies, exceedance_of, median_rank
 from coral_lightning.model.model import Model
-from coral_lightning.model.network import as_positions
+from coral_lightning.model.network import as_grid
 from coral_lightning.ordinal.predictions import OUTPUTS, Predictions
 
 
@@ -24,18 +25,18 @@ class Encoder(nn.Module):
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         """The features as (batch, views, m), followed by the mean activations of each watched stage."""
-        with self.network.recording(self.stages, _mean_magnitude) as means:
+        size = self.network.architecture.image_size
+        with self.network.recording(self.stages, lambda output: mean_magnitude(output, size)) as means:
             views = [self.network.features(pixels)]
         if self.flip:
             views.append(self.network.features(pixels.flip(2)))
         return [torch.stack(views, dim=1).float(), *(means[name] for name in self.stages)]
 
 
-def _mean_magnitude(output: Tensor) -> Tensor:
+def mean_magnitude(output: Tensor, size: Size) -> Tensor:
     """One mean for each channel. Where no ReLU ends a stage, as in ConvNeXt, a signed mean would cancel."""
-    output = output.abs()
-    is_channels_first = output.ndim == 4 and output.shape[2] == output.shape[3]  # needs no transposed copy
-    return (output.mean((2, 3)) if is_channels_first else as_positions(output).mean(1)).float()
+    grid = as_grid(output.abs(), size)
+    return grid.mean(tuple(range(2, grid.ndim))).float()
 
 
 class Decoder(nn.Module):

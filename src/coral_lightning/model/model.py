@@ -26,6 +26,7 @@ class Calibration:
     validation: Validation | None = None
     unfamiliar: UnfamiliarCheck | None = None
     refitted: bool | None = None  # whether the head has refitted biases; None until the model has been calibrated
+    left_out: bool = False  # whether `validation` is of the training images, each predicted by a fit without it
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The whole model as a plain module: pixels, normalisation, backbone, head."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.errors import UserError
 from coral_lightning.model.backbones import create_backbone, input_statistics, stage_names
 from coral_lightning.model.heads import OrdinalHead
@@ -30,13 +32,41 @@ class OrdinalNetwork(nn.Module):
         mean, std = input_statistics(self.backbone) if architecture.normalize else ((0.0,) * 3, (1.0,) * 3)
         self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1))
-        self.head: OrdinalHead = head_type.create(self._width(), architecture.num_ranks, architecture.ordered)
+        width = self._width()
+        self.projection = nn.Linear(width, 1) if architecture.pooling == "stages" else None
+        width = self.projection.out_features if self.projection else width
+        self.head: OrdinalHead = head_type.create(width, architecture.num_ranks, architecture.ordered)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """From (batch, height, width, 3) in 0..255 to the head's logits."""
         return self.head(self.features(pixels))
 
     def features(self, pixels: Tensor) -> Tensor:
+        """What the head sees: the backbone's own pooled output, or a projection of `statistics`."""
+        return self._run_backbone(pixels) if self.projection is None else self.project(self.statistics(pixels))
+
+    def project(self, statistics: Tensor) -> Tensor:
+        """The score of a closed-form model."""
+        assert self.projection
+        # Not a matrix product, which bf16 and INT8 would round. The statistics differ in size a thousandfold.
+        return (statistics[:, None] * self.projection.weight).sum(2) + self.projection.bias
+
+    def statistics(self, pixels: Tensor) -> Tensor:
+        """The mean and the spread of each channel at up to four depths. Early stages still show colour and texture."""
+
+        def pool(output: Tensor) -> Tensor:
+            grid = as_grid(output, self.architecture.image_size).float()
+            locations = tuple(range(2, grid.ndim))
+            mean = grid.mean(locations, keepdim=True)
+            return torch.cat([mean.flatten(1), (grid - mean).square().mean(locations).clamp(min=1e-8).sqrt()], 1)
+
+        names = stage_names(self.backbone) or [""]
+        stages = list(dict.fromkeys(names[math.ceil(len(names) * quarter / 4) - 1] for quarter in range(1, 5)))
+        with self.recording(stages, pool) as pooled:
+            self._run_backbone(pixels)
+        return torch.cat([pooled[name] for name in stages], 1)
+
+    def _run_backbone(self, pixels: Tensor) -> Tensor:
         images = pixels.permute(0, 3, 1, 2).to(self.mean.dtype)  # channels-last without a copy
         # As whole rows: ONNX Runtime would spend a fifth of a small INT8 model's time on three colours at a time.
         mean, std = (part.expand(3, 1, images.shape[-1]) for part in (self.mean, self.std))
@@ -82,21 +112,28 @@ class OrdinalNetwork(nn.Module):
     def _width(self) -> int:
         name, size = self.architecture.backbone, self.architecture.image_size
         try:
-            features = self.backbone.eval()(torch.zeros(1, 3, size, size))
+            features = self.backbone.eval()(torch.zeros(1, 3, *size))
         except (RuntimeError, AssertionError) as error:
             raise UserError(f"{name} cannot take image_size={size} ({error}). Choose another size.") from error
         if features.ndim != 2:
             raise UserError(f"{name} gives features of the shape {tuple(features.shape)}. Pool them to (images, m).")
+        if self.architecture.pooling == "stages":
+            features = self.statistics(torch.zeros(1, *size, 3))
         self.backbone.train()
         return features.shape[1]
 
 
-def as_positions(output: Tensor) -> Tensor:
-    """A stage's output as (batch, positions, channels), whichever layout it has. Images are square."""
-    if output.ndim == 4:
-        is_channels_last = output.shape[1] == output.shape[2] != output.shape[3]
-        return output.flatten(1, 2) if is_channels_last else output.flatten(2).transpose(1, 2)
-    return output if output.ndim == 3 else output.flatten(1)[:, None]
+def as_grid(output: Tensor, size: Size) -> Tensor:
+    """A stage's output as (batch, channels, ...), whichever layout it has. The rest are its locations.
+
+    In a grid of locations, the rows and columns are the two dimensions that are shaped most like the image.
+    """
+    if output.ndim != 4:
+        return output.transpose(1, 2) if output.ndim == 3 else output.flatten(1)[..., None]
+    first, last = (
+        abs(math.log(output.shape[axis] * size.width / (output.shape[axis + 1] * size.height))) for axis in (1, 2)
+    )
+    return output.permute(0, 3, 1, 2) if first < last else output
 
 
 def restore_network(architecture: Architecture, weights: dict[str, Tensor]) -> OrdinalNetwork:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.scale import Scale
@@ -18,10 +18,11 @@ class Architecture:
     backbone: str
     head: str
     num_ranks: int
-    image_size: int
+    image_size: Size
     ordered: bool = True
     normalize: bool = True
     stages: int | None = None  # how many of the backbone's stages are kept, if not all
+    pooling: str = "last"  # "stages" gives the head a score that is computed from several stages
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ class ModelSpec:
         network, steps = self.architecture, self.preprocessing
         target = {"name": "", "ranks": list(self.scale.ranks), "head": network.head, "ordered": network.ordered}
         return {
-            "backbone": {"name": network.backbone, "stages": network.stages, "normalize": network.normalize},
-            "preprocessing": asdict(steps) | {"size": [steps.size] * 2, "stored": [steps.stored] * 2},
+            "backbone": {"name": network.backbone, "stages": network.stages, "normalize": network.normalize}
+            | {"pooling": network.pooling},
+            "preprocessing": asdict(steps) | {"size": list(steps.size), "stored": list(steps.stored)},
             "targets": [target | {"cost": self.cost, "decoding": self.decoding}],
             "combine": None,
             "framing": self.framing,
@@ -61,11 +63,13 @@ class ModelSpec:
     def from_dict(content: dict[str, Any]) -> "ModelSpec":
         """The reverse of `to_dict`."""
         backbone, steps, target = content["backbone"], content["preprocessing"], content["targets"][0]
-        (size, width), scale = steps["size"], Scale(tuple(target["ranks"]))
-        if size != width or len(content["targets"]) > 1 or content["combine"]:
+        size, scale = Size(*steps["size"]), Scale(tuple(target["ranks"]))
+        if len(content["targets"]) > 1 or content["combine"]:
             raise UserError("This model needs a newer release. Upgrade coral-lightning.")
-        shapes = {"size": size, "stored": steps["stored"][0], "window": steps["window"] and tuple(steps["window"])}
+        shapes = {"size": size, "stored": Size(*steps["stored"]), "window": steps["window"] and tuple(steps["window"])}
         flags = target["ordered"], backbone["normalize"]
-        architecture = Architecture(backbone["name"], target["head"], len(scale), size, *flags, backbone["stages"])
+        architecture = Architecture(
+            backbone["name"], target["head"], len(scale), size, *flags, backbone["stages"], backbone["pooling"]
+        )
         preprocessing = Preprocessing(**steps | shapes)
         return ModelSpec(architecture, scale, preprocessing, target["cost"], target["decoding"], content["framing"])

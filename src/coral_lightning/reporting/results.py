@@ -9,7 +9,14 @@ from coral_lightning.ordinal.predictions import Predictions, exceedance
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.reporting.charts import Chart, confusion_chart, line_chart
 from coral_lightning.reporting.pages import render
-from coral_lightning.reporting.summary import baseline_remark, data_remarks, headline, terminal_summary, warnings_of
+from coral_lightning.reporting.summary import (
+    baseline_remark,
+    data_remarks,
+    headline,
+    terminal_summary,
+    training_remark,
+    warnings_of,
+)
 from coral_lightning.runs.directory import REPORT, RunDirectory
 from coral_lightning.scoring import decisions
 from coral_lightning.scoring.metrics import confusion
@@ -35,6 +42,7 @@ def publish(
         test=test,
         rank_rows=[(row["rank"], row) for row in test["by_rank"]],
         training=metrics.get("training"),
+        training_remark=training_remark,
         headline=headline(test),
         baseline=baseline_remark(test),
         warnings=warnings_of(test),
@@ -100,8 +108,7 @@ def _decision_charts(predictions: Predictions) -> list[Chart]:
 
 def _training_charts(metrics: dict[str, Any]) -> list[Chart]:
     charts, model = [], metrics["model"]
-    if "training" in metrics:
-        history = metrics["training"]["history"]
+    if history := metrics.get("training", {}).get("history"):
         epochs, losses, errors = ([record[key] for record in history] for key in ("epoch", "train_loss", "val_mae"))
         charts.append(line_chart("Training loss", "epoch", "loss", {"loss": (epochs, losses)}))
         if metrics["val"]["n"]:

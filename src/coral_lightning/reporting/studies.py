@@ -17,7 +17,7 @@ from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.directory import PREDICTIONS, TABLE, RunDirectory, find_runs
 from coral_lightning.scoring.metrics import headline_metrics
 
-_NO_EFFECT = ("seed", "command", "resume", "logger", "embed_images", "overwrite", "seconds_between_saves")
+_NO_EFFECT = ("seed", "command", "resume", "logger", "embed_images", "overwrite", "seconds_between_saves", "reasons")
 _SET_BY_A_BUDGET = ("trainer.max_steps", "optimizer.warmup", "optimizer.replans", "optimizer.epochs")
 _ALWAYS_NAMED = ("dataset.name", "backbone.name", "head.name")
 
@@ -138,6 +138,8 @@ def _identity(config: dict[str, Any], member: Member) -> dict[str, Any]:
     if str(settings["dataset.file"]).endswith(f"/{TABLE}"):  # each run has its own copy of a DataFrame
         settings["dataset.file"] = TABLE
     settings |= dict.fromkeys(_SET_BY_A_BUDGET) if config["time_budget"] else {}
+    settings |= dict.fromkeys(config["reasons"], "auto")  # each fold surveys its own training images
+    pixels = "" if "image_size" in config["reasons"] else pixels
     return settings | {
         "images": paths[:6],
         "data": labels[:6] + pixels[:6] + (split[:6] if member.fold is None else ""),

@@ -105,6 +105,8 @@ def likely_cause(test: dict[str, Any], training: dict[str, Any], is_pretrained: 
     """Guess from the training loss why a model has not clearly beaten the baseline."""
     if not any(NO_BETTER in warning for warning in test["warnings"]):
         return []
+    if not training["history"]:
+        return ["Likely cause: the frozen backbone does not show the label. Train without experiment=instant."]
     losses, lr = [record["train_loss"] for record in training["history"]], training["lr"]
     fall = 1 - losses[-1] / losses[0] if losses[0] else 0
     if test["mae"] < 0.75 * test["baseline_mae"]:
@@ -138,6 +140,14 @@ def small_test_advice(test: dict[str, Any], is_fold: bool, has_own_split: bool =
     ]
 
 
+def training_remark(training: dict[str, Any]) -> str:
+    if training["history"]:
+        refitted = ", with its biases refitted" if training["refitted"] else ""
+        return f"Epoch {training['best_epoch']} of {len(training['history'])} was kept{refitted}."
+    basis = "the training subjects, each left out in turn" if training["left_out"] else "the validation images"
+    return f"The head was fitted in closed form, and calibrated on {basis}."
+
+
 def terminal_summary(metrics: dict[str, Any]) -> str:
     test = metrics["test"]
     rows = [(f"Test, {test['n']:,} images", "model", "95% confidence", "baseline"), *headline(test)]
@@ -147,8 +157,7 @@ def terminal_summary(metrics: dict[str, Any]) -> str:
         shown = [f"{value} {scores['mae']:.2f} (n={scores['n']:,})" for value, scores in parts.items()]
         lines.append(f"MAE by {name}: {', '.join(shown[:12])}{', ...' if len(shown) > 12 else ''}")
     if training := metrics.get("training"):
-        refitted = ", with its biases refitted" if training["refitted"] else ""
-        lines.append(f"Epoch {training['best_epoch']} of {len(training['history'])} was kept{refitted}.")
+        lines.append(training_remark(training))
         if "repeat" in training:
             lines.append(f"To repeat this run on any machine, replace time_budget by:\n  {training['repeat']}")
     lines += [remark.partition(":\n")[0] if training else remark for remark in data_remarks(metrics["data"])[1:]]

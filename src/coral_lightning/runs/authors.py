@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from coral_lightning.data.images.preprocessing import preprocessing_for
+from coral_lightning.data.images.preprocessing import Size, preprocessing_for
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.data.read.face_sets import FACE_SETS
 from coral_lightning.errors import UserError
@@ -16,7 +16,7 @@ from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.checkpoint import read_tensors
 from coral_lightning.settings import DatasetSettings
 
-_IMAGE_SIZE = 120
+_IMAGE_SIZE = Size(120, 120)
 _HEAD_NAMES = {"fc.weight": "linear.weight", "fc.bias": "linear.bias", "linear_1_bias": "raw_bias"}
 
 

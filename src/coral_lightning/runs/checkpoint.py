@@ -34,6 +34,7 @@ def pack(model: Model) -> dict[str, Any]:
         "provenance": {name: torch.tensor(part) if isinstance(part, np.ndarray) else part for name, part in provenance},
         "calibration": {
             "targets": [{"validation": validation, "refitted": calibration.refitted}],
+            "left_out": calibration.left_out,
             "unfamiliar": calibration.unfamiliar and dict(vars(calibration.unfamiliar)),
         },
         "selection": {"epoch": model.epoch, "val_mae": model.val_mae},
@@ -47,11 +48,12 @@ def unpack(content: dict[str, Any], file: Path) -> Model:
         provenance: Any = {name: part.numpy() if isinstance(part, Tensor) else part for name, part in stored}
         (target,), unfamiliar = content["calibration"]["targets"], content["calibration"]["unfamiliar"]
         validation = target["validation"] and Validation(**target["validation"])
+        checks = unfamiliar and UnfamiliarCheck(**unfamiliar), target["refitted"], content["calibration"]["left_out"]
         return Model(
             spec,
             restore_network(spec.architecture, content["weights"]).eval(),
             with_location(Provenance(**provenance), file),
-            Calibration(validation, unfamiliar and UnfamiliarCheck(**unfamiliar), target["refitted"]),
+            Calibration(validation, *checks),
             **content["selection"],
         )
     except (KeyError, TypeError, RuntimeError) as error:

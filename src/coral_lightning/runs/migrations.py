@@ -92,7 +92,7 @@ def _checkpoint_from_2(content: dict[str, Any]) -> dict[str, Any]:
     if validation:
         validation["subjects"] = torch.arange(len(validation["values"]))
     target = {"validation": validation, "refitted": content["selection"].pop("refitted")}
-    calibration = {"targets": [target], "unfamiliar": content.pop("familiarity")}
+    calibration = {"targets": [target], "left_out": False, "unfamiliar": content.pop("familiarity")}
     parts = {"spec": _spec_from_2(content["spec"]), "provenance": _provenance_from_2(content["provenance"])}
     return content | parts | {"format_version": 3, "calibration": calibration}
 
@@ -101,7 +101,8 @@ def _spec_from_2(spec: dict[str, Any]) -> dict[str, Any]:
     network, steps = spec["architecture"], spec["preprocessing"]
     target = {"name": "", "ranks": spec["scale"], "head": network["head"], "ordered": network["ordered"]}
     return {
-        "backbone": {"name": network["backbone"], "stages": network.get("stages"), "normalize": network["normalize"]},
+        "backbone": {"name": network["backbone"], "stages": network.get("stages"), "normalize": network["normalize"]}
+        | {"pooling": "last"},
         "preprocessing": EARLIER_PREPROCESSING | steps | {"size": [steps["size"]] * 2, "stored": [steps["stored"]] * 2},
         "targets": [target | {"cost": spec["cost"], "decoding": spec["decoding"]}],
         "combine": None,

@@ -154,9 +154,9 @@ def _plain_metadata(description: Description, level: float | None) -> dict[str, 
         entries[name.replace("pixels", "preprocessing")] = {
             "layout": "uint8 RGB, (batch, height, width, 3), upright",
             "window": steps.window,
-            "resize": [steps.stored, steps.stored],
+            "resize": steps.stored[::-1],  # the width first, as Pillow takes it
             "interpolation": "Pillow bilinear",
-            "centre_crop": [steps.size, steps.size],
+            "centre_crop": steps.size[::-1],
             "white_level": steps.white_level,
             "background": "white",
             "convert_to_srgb": steps.colour_profiles,

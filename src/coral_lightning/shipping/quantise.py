@@ -66,9 +66,18 @@ def quantise(encoders: onnx.ModelProto, backend: TorchBackend, moved: DatasetSet
     models, before, after = [], [], []
     for member, (model, dataset) in enumerate(zip(backend.models, datasets, strict=True)):
         weights = torch.ones(len(model.spec.scale)) if model.calibration.refitted else None
-        models.append(calibrate(model, dataset, partial(encode, 1, member), backend.batch_size, weights))
-        plain = calibrate(model, dataset, partial(encode, 0, member), backend.batch_size, None, training_images=2)
-        before.append(validation_errors(plain))
+        fit = partial(calibrate, model, dataset, batch_size=backend.batch_size)
+        is_left_out = model.calibration.left_out
+        plain = fit(
+            partial(encode, 0, member),
+            class_weights=None,
+            training_images=2,
+            left_out=torch.zeros(1) if is_left_out else None,
+        )
+        # Leaving an image out moves its logits by as much in INT8 as it did before.
+        left_out = _logits(model) - _logits(plain) if is_left_out else None
+        models.append(fit(partial(encode, 1, member), class_weights=weights, left_out=left_out))
+        before.append(validation_errors(model if is_left_out else plain))
         after.append(validation_errors(models[-1]))
     mae_before, losses = np.concatenate(before).mean(), np.concatenate(after) - np.concatenate(before)
     is_beyond_noise = losses.mean() > 2 * losses.std() / math.sqrt(len(losses))
@@ -81,11 +90,17 @@ def quantise(encoders: onnx.ModelProto, backend: TorchBackend, moved: DatasetSet
     return Quantised(quantised, models, float(mae_before), float(mae_before + losses.mean()))
 
 
+def _logits(model: Model) -> Tensor:
+    assert model.calibration.validation
+    return model.calibration.validation.logits
+
+
 def _own_images(model: Model, moved: DatasetSettings) -> Dataset:
     if not (validation := model.calibration.validation):
         raise UserError("INT8 is checked and calibrated on validation images, and this model has none.")
     dataset = own_training_set(model.provenance, moved, model.spec.preprocessing, model.spec.scale)
-    if not len(dataset.rows("train")) or len(dataset.rows("val")) < len(validation.values):
+    train, val, needed = len(dataset.rows("train")), len(dataset.rows("val")), len(validation.values)
+    if train != needed if model.calibration.left_out else not train or val < needed:
         raise UserError(
             f"INT8 needs the model's training and validation images, and {dataset.images.root} lacks some. "
             "Set dataset.root."

@@ -40,7 +40,7 @@ class Accelerate(Callback):
         spec = module.model.spec
         for method in methods:
             size, count = spec.preprocessing.size, self.batch_size // trainer.world_size
-            sample = 255 * torch.rand(count, size, size, 3), torch.randint(len(spec.scale), (count,))
+            sample = 255 * torch.rand(count, *size, 3), torch.randint(len(spec.scale), (count,))
             try:
                 loss = module.to(device).training_loss()
                 module.fast_loss = accelerate(loss, method, (sample[0].to(device), sample[1].to(device)), self.dtype)

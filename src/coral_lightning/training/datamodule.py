@@ -42,7 +42,8 @@ class OrdinalDataModule(LightningDataModule):
         super().__init__()
         if not isinstance(data, Setup):
             settings = settings_from(new_config(*compose_training(data_overrides(data, overrides))))
-            data = set_up(settings, Machine(), data if isinstance(data, pd.DataFrame) else None).checked()
+            data = set_up(settings, Machine(), data if isinstance(data, pd.DataFrame) else None)
+            data = data.checked().surveyed("auto")
         self.start, self.plan, self.data = data, data.plan, data.dataset
 
     @property

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +21,7 @@ from coral_lightning.errors import UserError
 from coral_lightning.model.decoder import Decoder
 from coral_lightning.model.model import Calibration, Model, Validation
 from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.shortcuts import FrozenOutputs, use_quickest_kernels
 from coral_lightning.ordinal.scale import Label
 from coral_lightning.plugins import import_plugins
 from coral_lightning.runs.checkpoint import pack, read_checkpoint, unpack
@@ -28,7 +30,7 @@ from coral_lightning.training.datamodule import OrdinalDataModule
 from coral_lightning.training.new_model import model_for_data, new_model, provenance_for
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates, loss_weights
 from coral_lightning.training.own_batches import as_batch
-from coral_lightning.training.plan import Machine, Plan, decide_plan
+from coral_lightning.training.plan import Machine, Outline, Plan, Survey, decide_plan
 from coral_lightning.training.schedule import Schedule
 from coral_lightning.training.setup import load_parent, preprocessing_of
 
@@ -85,10 +87,13 @@ class OrdinalModule(LightningModule):
             settings, model = settings or TrainSettings(), source
         else:
             settings, model = _for_ranks(source, overrides)
+        if settings.head.closed_form:
+            raise UserError("experiment=instant has no training loop. Use fit() for it, or choose another experiment.")
         self.settings, self._start = settings, model
         source = ()  # or Lightning would compare it with the hyperparameters, which fails for an array
         self.save_hyperparameters(asdict(settings))
         self.network = model.network.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        use_quickest_kernels(self.network)
         if settings.backbone.pretrained:
             self.network.freeze(settings.backbone.frozen or 0, bool(settings.backbone.frozen_depthwise))
         self.averaged = copy.deepcopy(self.network).requires_grad_(False).eval() if settings.optimizer.average else None
@@ -155,6 +160,9 @@ class OrdinalModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._loss = self.fast_loss or self.training_loss().forward
+        frozen = self.settings.backbone.frozen if self.settings.backbone.pretrained else 0
+        reuses = frozen and self.device.type == "cpu" and not self.fast_loss
+        self._frozen_outputs = FrozenOutputs(self.network, frozen) if frozen and reuses else None
         decay = self.settings.optimizer.average
         self._average = MovingAverage(self.averaged, self.network, decay) if self.averaged and decay else None
         self.calibration = replace(self.calibration, unfamiliar=None)
@@ -168,7 +176,8 @@ class OrdinalModule(LightningModule):
         batch = as_batch(batch, self._start.spec)
         if self.val_mae is not None:  # the weights are about to change
             self.calibration, self.val_mae = Calibration(), None
-        loss = self._loss(batch.pixels, batch.target)
+        with self._frozen_outputs.reusing(batch) if self._frozen_outputs else nullcontext(batch.pixels) as pixels:
+            loss = self._loss(pixels, batch.target)
         self._unlogged.append((loss.detach() * len(batch.target), len(batch.target)))
         is_last = self.trainer.is_last_batch or (self.schedule and self.global_step + 1 >= self.schedule.steps)
         if is_last or batch_index % _STEPS_BETWEEN_LOGS == 0:
@@ -178,6 +187,9 @@ class OrdinalModule(LightningModule):
             self._require_finite(mean)
             self.log("train_loss", mean, on_step=False, on_epoch=True, batch_size=sum(counts), sync_dist=True)
         return loss
+
+    def on_train_end(self) -> None:
+        self._frozen_outputs = None  # frees their memory
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         step = self.global_step
@@ -267,5 +279,5 @@ def _for_ranks(ranks: Sequence[Label], overrides: Sequence[str]) -> tuple[Plan, 
     import_plugins(settings.plugins)
     parent = load_parent(settings)
     spec = parent.spec if parent else None
-    plan = decide_plan(settings, _ASSUMED_IMAGES, spec, Machine())
+    plan = decide_plan(settings, Outline(_ASSUMED_IMAGES), spec, Machine()).after(Survey())
     return plan, new_model(plan, scale_from_ranks(list(ranks)), preprocessing_of(plan, spec), Provenance(), parent)

@@ -1,8 +1,10 @@
-"""The model that a run starts from."""
+"""The model that a run starts from, and what it ends with."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +22,15 @@ from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.locations import remember_location
 from coral_lightning.training.plan import Plan
 from coral_lightning.training.setup import Setup
+
+
+class Trained(NamedTuple):
+    """What a run has made, by either way of fitting."""
+
+    model: Model
+    device: str
+    facts: dict[str, Any]  # for the section `training` of metrics.json
+    loggers: Sequence[Any]
 
 
 def provenance_for(plan: Plan, dataset: Dataset, parent: Provenance | None) -> Provenance:
@@ -58,4 +69,6 @@ def new_model(plan: Plan, scale: Scale, steps: Preprocessing, provenance: Proven
 
 
 def has_same_head(first: ModelSpec, second: ModelSpec) -> bool:
-    return (first.scale, first.architecture) == (second.scale, second.architecture)
+    """A closed-form head is always fitted anew."""
+    is_same = (first.scale, first.architecture) == (second.scale, second.architecture)
+    return is_same and first.architecture.pooling == "last"

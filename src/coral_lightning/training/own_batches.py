@@ -17,9 +17,9 @@ def as_batch(batch: Any, spec: ModelSpec) -> Batch:
     images, *rest = [batch] if isinstance(batch, Tensor) else batch
     size, count = spec.preprocessing.size, len(spec.scale)
     shape = tuple(images.shape[1:]) if isinstance(images, Tensor) else None
-    if shape not in ((3, size, size), (size, size, 3)):
+    if shape not in ((3, *size), (*size, 3)):
         raise UserError(
-            f"Each image must be a tensor of (3, {size}, {size}), but one is {shape}. Resize it, or set image_size."
+            f"Each image must be a tensor of {(3, *size)}, but one is {shape}. Resize it, or set image_size."
         )
     if images.is_floating_point():
         if images.min() < -0.01 or images.max() > 1.01:
@@ -30,5 +30,5 @@ def as_batch(batch: Any, spec: ModelSpec) -> Batch:
         raise UserError(
             f"Ranks must be indices from 0 to {count - 1}, one for each image, not labels in their own units."
         )
-    pixels = images.permute(0, 2, 3, 1).contiguous() if shape == (3, size, size) else images
+    pixels = images.permute(0, 2, 3, 1).contiguous() if shape == (3, *size) else images
     return Batch(pixels, ranks.long(), torch.full_like(ranks.long(), -1))

@@ -11,6 +11,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from coral_lightning.model.network import OrdinalNetwork
+from coral_lightning.model.shortcuts import use_quickest_kernels
 from coral_lightning.system.progress import progress_bar, say
 from coral_lightning.training.callbacks import History
 from coral_lightning.training.plan import Plan
@@ -135,11 +136,11 @@ def fastest_of(work: Callable[[], object]) -> float:
 
 def seconds_per_image(plan: Plan, hardware: Hardware) -> float:
     """Time a training step of the plan's network."""
-    size, device = plan.image_size, hardware.first_device
-    network = OrdinalNetwork(plan.architecture(num_ranks=2))
+    size, device = plan.size, hardware.own_device
+    network = use_quickest_kernels(OrdinalNetwork(plan.architecture(num_ranks=2)))
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     network.freeze(plan.backbone.frozen or 0, bool(plan.backbone.frozen_depthwise))
-    pixels = 255 * torch.rand(16 if device.type == "cpu" else 128, size, size, 3, device=device)
+    pixels = 255 * torch.rand(16 if device.type == "cpu" else 128, *size, 3, device=device)
 
     def step() -> float:
         with torch.autocast(device.type, hardware.autocast_type, enabled=hardware.autocast_type is not None):

@@ -64,8 +64,10 @@ class Hardware:
         return self.num_nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
 
     @property
-    def first_device(self) -> torch.device:
-        number = self.devices[0] if isinstance(self.devices, list) else 0
+    def own_device(self) -> torch.device:
+        """The device of this process."""
+        local = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+        number = self.devices[local % len(self.devices)] if isinstance(self.devices, list) else local % self.devices
         return torch.device("cuda", number) if self.accelerator == "cuda" else torch.device("cpu")
 
     @property
@@ -73,7 +75,7 @@ class Hardware:
         return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(self.precision)
 
     def __str__(self) -> str:
-        name = torch.cuda.get_device_name(self.first_device) if self.accelerator == "cuda" else "CPU"
+        name = torch.cuda.get_device_name(self.own_device) if self.accelerator == "cuda" else "CPU"
         return f"{self.world_size} x {name}, {self.precision}"
 
 
@@ -156,7 +158,7 @@ def create_trainer(
     options |= vars(hardware) | {"max_epochs": schedule.epochs, "enable_progress_bar": False}
     if hardware.accelerator == "cuda":
         options["accelerator"] = _GraphSafeCuda()
-    logger = _create_logger(settings.logger, run)
+    logger = create_logger(settings.logger, run)
     if logger and not any(isinstance(callback, LearningRateMonitor) for callback in callbacks):
         callbacks = [*callbacks, LearningRateMonitor("step")]
     try:
@@ -206,7 +208,7 @@ def tidy_libraries() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
 
 
-def _create_logger(settings: dict[str, Any], run: RunDirectory) -> Any:
+def create_logger(settings: dict[str, Any], run: RunDirectory) -> Any:
     options = dict(settings)
     if not options:
         return False

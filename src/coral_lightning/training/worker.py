@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from coral_lightning.errors import UserError, explain, first_line
 from coral_lightning.runs.directory import RunDirectory
@@ -19,9 +20,11 @@ REFUSED = 2  # exit status of a run that needs more than a restart
 
 
 def main() -> None:
-    threading.Thread(target=_die_with_launcher, daemon=True).start()
     collect_garbage_rarely()
     job = json.loads(os.environ[JOB_VARIABLE])
+    if not job["is_planned"] and "LOCAL_RANK" not in os.environ and sys.platform == "linux":
+        _decode_while_importing(job["config"])
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
     run = RunDirectory(Path(job["directory"]))
 
     sys.path += [folder for folder in job["modules"] if folder not in sys.path]  # where the plugins are
@@ -44,6 +47,18 @@ def main() -> None:
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
             raise
         _stop(run, f"Lost contact with another process: {first_line(error)}", status=1)
+
+
+def _decode_while_importing(config: dict[str, Any]) -> None:
+    """Importing torch takes one core for seconds, so another process starts on the images meanwhile."""
+    from coral_lightning.configuration.stored import settings_from
+    from coral_lightning.training.setup import decode_ahead
+
+    if not os.fork():
+        try:
+            decode_ahead(settings_from(config))
+        finally:
+            os._exit(0)  # the run itself meets any error again, and reports it
 
 
 def _stop(run: RunDirectory, message: str, status: int = REFUSED) -> None:

@@ -22,7 +22,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from coral_lightning.data.images.bit_depth import PROVISIONAL_WHITE, dataset_white_level, white_level_for
-from coral_lightning.data.images.preprocessing import Preprocessing
+from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.data.split.copies import SIGNATURE_LENGTH, signature
 from coral_lightning.data.split.neighbours import THUMBNAIL_SIZE, thumbnail
 from coral_lightning.errors import BadImage, UserError
@@ -52,10 +52,11 @@ _RECORD = np.dtype(
 
 @dataclass(frozen=True)
 class ImageCache:
-    pixels: np.ndarray  # (rows, stored, stored, 3), mapped read-only; it may hold other images too
+    pixels: np.ndarray  # (rows, height, width, 3), mapped read-only; it may hold other images too
     slots: np.ndarray  # the row of each usable path, in the order asked for
     records: np.ndarray  # one for each of `slots`
     errors: dict[str, str]  # why each other path cannot be used
+    folder: Path  # what is computed from these pixels may be kept here, and is removed with them
 
 
 class _Entry(NamedTuple):
@@ -86,7 +87,7 @@ def open_cache(root: Path, paths: Sequence[str], preprocessing: Preprocessing) -
         raise UserError(f"Cannot build the image cache: {error}\nSet CORAL_CACHE_DIR to move it.") from error
     rows = {path: row for row, path in enumerate(entry.paths)}
     slots = np.array([rows[path] for path in paths if path not in errors], dtype=np.int64)
-    return ImageCache(entry.pixels, slots, entry.records[slots], errors)
+    return ImageCache(entry.pixels, slots, entry.records[slots], errors, folder)
 
 
 def open_training_cache(
@@ -169,12 +170,12 @@ def _stamps(root: Path, paths: Sequence[str]) -> np.ndarray:
     return np.array(list(map(stamp, paths)), dtype=np.int64).reshape(-1, 3)
 
 
-def _map(folder: Path, rows: int, size: int) -> np.ndarray:
-    shape = (rows, size, size, 3)
+def _map(folder: Path, rows: int, size: Size) -> np.ndarray:
+    shape = (rows, *size, 3)
     return np.asarray(np.memmap(folder / _PIXELS, np.uint8, "r", shape=shape)) if rows else np.zeros(shape, np.uint8)
 
 
-def _read(folder: Path, size: int) -> _Entry:
+def _read(folder: Path, size: Size) -> _Entry:
     """Empty if the entry is absent or damaged."""
     with (
         suppress(OSError, ValueError, KeyError, EOFError, BadZipFile),
@@ -203,15 +204,15 @@ def _decode_into(
             except BadImage as error:
                 errors[path] = str(error)
                 continue
-            square = steps.square(image)
-            content = square.tobytes()
+            pixels = steps.resize(image)
+            content = pixels.tobytes()
             stream.seek(row * len(content))
             stream.write(content)
             white = steps.white_level
             if white in (None, PROVISIONAL_WHITE):
                 white = peak if math.isnan(peak) else white_level_for(peak)
             identity = (stamps[index], digest(content), patient)
-            records[index] = (*identity, peak, bulk, white, signature(image), thumbnail(square))
+            records[index] = (*identity, peak, bulk, white, signature(image), thumbnail(pixels))
     return records, errors
 
 
