@@ -58,12 +58,12 @@ def _private_bytes(pid: int) -> int:
     return total
 
 
-def first_release(work: Path) -> dict[str, str]:
-    """The environment in which commands run release 0.1.0, taken from this clone's history."""
+def previous_release(work: Path) -> dict[str, str]:
+    """The environment in which commands run release 0.2.0, taken from this clone's history."""
     folder = work / "release"
     if not folder.exists():
         folder.mkdir()
-        archive = subprocess.check_output(["git", "archive", "d2b2fa1", "src", "conf"], cwd=Path(__file__).parents[1])
+        archive = subprocess.check_output(["git", "archive", "358674b", "src", "conf"], cwd=Path(__file__).parents[1])
         subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
     return {"PYTHONPATH": str(folder / "src")}
 
@@ -90,8 +90,9 @@ def _draw(folder: Path, side: int, numbers: list[int]) -> None:
         image.save(folder / f"{21 + number % 40}_0_0_{number:07d}.jpg")
 
 
-def use_fresh_cache(folder: Path) -> None:
+def use_fresh_cache(folder: Path) -> str:
     os.environ["CORAL_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+    return os.environ["CORAL_CACHE_DIR"]
 
 
 def print_hardware() -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import (
-    first_release,
     generate_images,
     measure,
+    previous_release,
     print_hardware,
     print_table,
     train,
@@ -45,7 +45,7 @@ def timed(function: Callable, *arguments: object) -> tuple[Any, float]:
     return function(*arguments), time.perf_counter() - started
 
 
-# It also runs under release 0.1.0, for comparison.
+# It also runs under release 0.2.0, for comparison.
 READ_TABLE = """
 import sys, time
 from coral_lightning.data import labels, sources
@@ -60,7 +60,7 @@ print(f"{time.perf_counter() - started:.1f}")
 def rows(work: Path, count: int) -> list[object]:
     file = work / "labels.csv"
     file.write_text("path,label,group\n" + "".join(f"{n % 1000}/{n}.jpg,{n % 50},p{n // 3}\n" for n in range(count)))
-    runs = [measure([sys.executable, "-c", READ_TABLE, str(file)], env=env) for env in (None, first_release(work))]
+    runs = [measure([sys.executable, "-c", READ_TABLE, str(file)], env=env) for env in (None, previous_release(work))]
     return [f"{count:,}", *(cell for run in runs for cell in (run.output.strip(), f"{run.gigabytes:.1f}"))]
 
 
@@ -71,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     print_hardware()
     cases = [
-        (rows, options.rows, ["Table rows", "Read, s", "Peak memory, GB", "0.1.0: read, s", "0.1.0: GB"]),
+        (rows, options.rows, ["Table rows", "Read, s", "Peak memory, GB", "0.2.0: read, s", "0.2.0: GB"]),
         (
             images,
             options.images,

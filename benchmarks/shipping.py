@@ -1,4 +1,4 @@
-"""Speed and size of predict from checkpoints, ONNX and INT8, beside release 0.1.0."""
+"""Speed and size of predict from checkpoints, ONNX and INT8, beside release 0.2.0."""
 
 import argparse
 import statistics
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.measuring import command, first_release, measure, print_hardware, print_table
+from benchmarks.measuring import command, measure, previous_release, print_hardware, print_table
 from coral_lightning.runs.checkpoint import load_model
 from coral_lightning.runs.directory import RunDirectory
 
@@ -30,7 +30,7 @@ def large_images(work: Path, count: int) -> dict[str, Path]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("released", type=Path, help="a run of release 0.1.0")
+    parser.add_argument("released", type=Path, help="a run of release 0.2.0")
     parser.add_argument("fast", type=Path, help="a run of experiment=fast on the same data")
     options = parser.parse_args()
     print_hardware()
@@ -45,7 +45,7 @@ def main() -> None:
             (link := photos / f"{number}{Path(row['path']).suffix}").symlink_to(root / row["path"])
             labels[str(link)] = float(row["label"])
 
-        models = {"0.1.0": options.released}
+        models = {"0.2.0": options.released}
         for run, title in ((options.released, "The same model"), (options.fast, "`experiment=fast`")):
             for precision in ("fp32", "int8"):
                 models[f"{title}, ONNX {precision}"] = file = work / f"{len(models)}.onnx"
@@ -55,7 +55,7 @@ def main() -> None:
 
         def seconds(title: str, place: Path) -> float:
             arguments = command("predict", f"model={models[title]}", f"input={place}", f"output={work / 'out.csv'}")
-            return measure(arguments, env=first_release(work) if title == "0.1.0" else None).seconds
+            return measure(arguments, env=previous_release(work) if title == "0.2.0" else None).seconds
 
         rows, starts = [], {}
         for title, model in models.items():
@@ -67,7 +67,7 @@ def main() -> None:
             rate = (len(labels) - 1) / (whole - starts[title])
             rows.append([title, f"{starts[title]:.2f}", f"{whole:.1f}", f"{rate:,.0f}", f"{mae:.3f}", f"{size:.1f}"])
         print_table(["Model", "One image, s", f"{len(labels):,} images, s", "images/s", "Test MAE", "MB"], rows)
-        compared, count = ["0.1.0", "`experiment=fast`, ONNX int8"], 96
+        compared, count = ["0.2.0", "`experiment=fast`, ONNX int8"], 96
         rows = [
             [name, *(f"{(count - 1) / (seconds(title, folder) - starts[title]):.1f}" for title in compared)]
             for name, folder in large_images(work, count).items()

@@ -25,4 +25,5 @@ hydra:
       decoding       The rule that picks a rank: head or least_cost. The default is as in training.
       faces          With true, finds and frames each face in whole photos. It can take faces_like and landmarks.
 
-      A table is read with dataset.root, dataset.path_column and dataset.sheet. You can also give overwrite and plugins.
+      A table keeps its other columns. It is read with dataset.root, dataset.path_column, dataset.sheet,
+      dataset.case_column and dataset.box_columns. You can also give overwrite and plugins.

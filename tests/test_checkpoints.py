@@ -119,7 +119,7 @@ class Payload:
         (lambda content: content["weights"], "not a coral_lightning checkpoint"),
         (lambda content: content | {"extra": Payload()}, "plain weights"),
         (lambda content: content | {"weights": {}}, "incomplete"),
-        (lambda content: content["spec"]["targets"][0].update(head="os.system") or content, "not known"),
+        (lambda content: content["spec"]["head"].update(name="os.system") or content, "not known"),
         (lambda content: content["spec"]["backbone"].update(name="hf-hub:a/resnet18") or content, "no model"),
     ],
 )

@@ -26,6 +26,7 @@ def users_files(tmp_path):
         noise_image(tmp_path / f"data/utkface/{21 + number % 3}_0_0_{number}.jpg", number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash|python")], ids=lambda page: page.name)
 def test_examples_run(page, cli, users_files):
     for language, code in blocks(page, "bash|python"):
@@ -51,7 +52,7 @@ def test_a_users_config_folder_adds_an_experiment_and_a_dataset(cli, users_files
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\((?!http|\?)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
         assert file.exists()
         if anchor:

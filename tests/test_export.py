@@ -81,7 +81,7 @@ def test_an_ensemble_with_flip(cli, train, trained, tmp_path):
 def test_int8_is_smaller_calibrated_anew_and_as_good(cli, trained, tmp_path):
     assert "in INT8" in cli("export", f"model={trained}", "precision=int8", "output=m.onnx").out
     assert (tmp_path / "m.onnx").stat().st_size < (trained / "best.ckpt").stat().st_size / 2
-    ours, theirs = (load(model).description.intervals.scores for model in (trained, "m.onnx"))
+    ours, theirs = (load(model).description.intervals[0].scores for model in (trained, "m.onnx"))
     assert not np.array_equal(ours, theirs) and np.corrcoef(ours, theirs)[0, 1] > 0.9
     assert not cli("evaluate", "model=m.onnx", "output=scores").error
     test = metrics_of(tmp_path / "scores")["test"]

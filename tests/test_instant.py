@@ -63,6 +63,7 @@ def test_features_are_computed_once_for_each_backbone(train, monkeypatch):
     assert len(seen) == 480
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_an_instant_model_at_full_length(train):
     parent = train(*INSTANT, name="parent")
     child = train(f"init={parent}", "experiment=demo", "dataset.count=300", name="child")

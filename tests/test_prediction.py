@@ -42,6 +42,7 @@ def test_a_moved_checkpoint_repeats_the_runs_predictions(trained, images, tmp_pa
         assert answers(predictor.predict(inputs).to_dict("records")) == expected
 
 
+@pytest.mark.slow
 def test_predicting_does_not_import_lightning(trained, images):
     code = (
         f"import sys, coral_lightning; coral_lightning.load({str(trained)!r}).predict({str(images[0])!r});"
@@ -145,7 +146,7 @@ def test_evaluate_repeats_the_runs_scores_after_a_move(cli, trained, tmp_path):
     shutil.copytree(synthetic_root(trained), "images")
     assert not cli("evaluate", "model=moved.ckpt", "dataset.root=images", "output=scores").error
     scores = metrics_of(tmp_path / "scores")["test"]
-    assert scores == metrics_of(trained)["test"] | {"trained_on": 0, "validated_on": 0}
+    assert scores == metrics_of(trained)["test"] | {"split": "test", "trained_on": 0, "validated_on": 0}
 
 
 def test_evaluate_on_other_data(cli, trained, images, tmp_path):
@@ -196,7 +197,7 @@ def test_any_backbone_gives_activations_and_heat_maps(backbone):
     architecture, pixels = Architecture(backbone, "corn", 3, Size.of(64)), 255 * torch.rand(2, 64, 64, 3)
     network = OrdinalNetwork(architecture, zero_init_residual=False).eval()
     _, *stages = Encoder(Model(None, network))(pixels)
-    assert len(stages) == 3 and all(stage.ndim == 2 and stage.shape[1] >= 16 for stage in stages)
+    assert len(stages) == 4 and all(stage.ndim == 2 and stage.shape[1] >= 16 for stage in stages[:3])
     shares = contributions(network, pixels)
     assert shares.shape[1] == shares.shape[2] > 1 and shares.std((1, 2)).all()
 

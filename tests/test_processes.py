@@ -38,6 +38,7 @@ def start(run, *keys):
     return process, process.children(recursive=True)
 
 
+@pytest.mark.slow
 def test_a_default_run_is_quiet_and_a_refused_one_frees_its_directory(tmp_path):
     refused = run_process("train", "dataset=folder", "hydra.run.dir=run", cwd=tmp_path)
     assert refused.returncode and refused.stderr.startswith("Error: There is no folder")
@@ -53,6 +54,7 @@ def test_a_default_run_is_quiet_and_a_refused_one_frees_its_directory(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_ddp_sweep_survives_a_failed_job_and_counts_each_image_once(tmp_path):
     shutil.copy(ROOT / "tests/example_plugin.py", tmp_path)
     keys = ["trainer.devices=2", "dataset.count=315", "batch_size=5,16", "hydra.sweep.dir=runs"]

@@ -68,6 +68,7 @@ def test_stored_folds_without_probabilities_are_still_reported(cli, tmp_path):
     assert len(rows_of(tmp_path / "out/out_of_fold.csv")) == len(rows) and not rows_of(tmp_path / "out/suspects.csv")
 
 
+@pytest.mark.slow
 def test_only_seeds_are_averaged(cli, tmp_path):
     quick = ["experiment=smoke", "dataset.count=100", "trainer.max_steps=2"]
     assert not cli("train", *quick, "head=coral,or_cnn", "seed=0,1", "hydra.sweep.dir=runs", "-m").error

@@ -145,6 +145,7 @@ def test_divergence_stops_the_run_and_keeps_the_best_checkpoint(train, tmp_path)
     assert not (tmp_path / "run/metrics.json").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_early_is_scored_and_resumes_exactly(train, interrupted):
     keys = ["callbacks=early_stopping", "callbacks.early_stopping.patience=2", "+callbacks.early_stopping.min_delta=9"]
     keys += ["trainer.max_epochs=9", "dataset.count=100"]

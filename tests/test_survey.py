@@ -61,7 +61,7 @@ def keys_for(tmp_path):
 def test_mirrors_are_on_only_where_the_images_show_them_to_be_safe(keys_for, paint, is_safe):
     plan = OrdinalDataModule(None, *keys_for(paint)).plan
     assert (plan.dataset.augment.flip, plan.dataset.augment.flip_vertical) == (is_safe, is_safe)
-    assert ("cannot judge" in plan.reasons["dataset.augment.flip"]) == (paint is nothing)
+    assert ("nothing shows" in plan.reasons["dataset.augment.flip"]) == (paint is nothing)
 
 
 def test_a_given_mirror_is_not_questioned(keys_for):

@@ -4,8 +4,8 @@ import pytest
 from helpers import files_at, noise_image, prepared, table_at
 
 from coral_lightning import UserError
-from coral_lightning.data.read.labels import label_values, scale_from_labels, scale_from_ranks
 from coral_lightning.data.read.readers import read_source
+from coral_lightning.data.targets import read_targets
 from coral_lightning.settings import DatasetSettings
 
 EXPECTED = [("img/a.png", 0.5), ("img/b c.png", 2), ("img/Zoë.png", 10)]
@@ -23,9 +23,8 @@ def read(tmp_path):
         if text is not None:
             (tmp_path / name).write_bytes(text.replace("ROOT", str(tmp_path)).encode(encoding))
         settings = DatasetSettings("table", file=str(tmp_path / name), **keys)
-        table = read_source(settings).table
-        scale = scale_from_ranks(settings.ranks) if settings.ranks else scale_from_labels(table)
-        return list(zip(table["path"], label_values(table, scale), strict=True))
+        source = read_source(settings)
+        return list(zip(source.table["path"], read_targets(source, settings, {}, True)[0].values, strict=True))
 
     return call
 

@@ -224,14 +224,17 @@ def test_a_lite_backbone_drops_its_last_stage_and_leaves_its_first_as_it_was(tra
     assert unchanged == {"conv1", "bn1", "layer1"} and not any(name.startswith("layer4") for name in after)
 
 
-def test_the_default_backbone_from_a_file_trains_all_but_its_depthwise_filters_and_so_does_init(train, tmp_path):
+def test_the_default_backbone_from_a_file_leaves_its_frozen_parts_alone_and_so_does_init(train, tmp_path):
     weights = OrdinalNetwork(Architecture("convnext_atto", "coral", 3, Size.of(32))).backbone.state_dict()
     torch.save({name: value.normal_(0, 0.1) for name, value in weights.items()}, tmp_path / "w.pt")
     keys = ["dataset=synthetic", "dataset.count=100", "trainer.max_steps=1"]
     first = fit(*keys, "backbone.pretrained=w.pt", "image_size=32", output="first")
     for run in (first, fit(*keys, "init=first", output="second")):
         after = model_of(run.path).network.backbone.state_dict()
-        assert all(torch.equal(after[name], weights[name]) == ("conv_dw" in name) for name in after)
+        assert all(
+            torch.equal(after[name], weights[name]) == ("conv_dw" in name or name.startswith(("stem", "stages.0")))
+            for name in after
+        )
 
 
 @pytest.mark.parametrize(("images_per_second", "size"), [(1, 64), (100, 160), (5000, 192)])
@@ -268,6 +271,7 @@ def test_a_budget_holds_when_the_machine_changes_its_speed(monkeypatch, later_se
     assert trainer.now == pytest.approx(900, abs=10)
 
 
+@pytest.mark.slow
 def test_a_time_budget_finishes_its_schedule_and_can_be_repeated(train, monkeypatch):
     monkeypatch.setattr(pace, "_SECONDS_TO_REPLAN", 0)
     run = train("time_budget=5", "dataset.count=100", "image_size=16", "seconds_between_saves=99")
@@ -285,8 +289,8 @@ def test_a_refit_that_does_not_help_is_rejected(trained):
     model, data = model_of(trained), OrdinalDataModule(None, "experiment=smoke", "dataset.count=500").data
     values = np.where(data.splits == "train", (data.target.values + 2).clip(max=10), data.target.values)
     data, backend = replace(data, targets=(replace(data.target, values=values),)), TorchBackend([model])
-    result = calibrate(model, data, lambda rows: backend.encode(0, data.images.crops(rows)), 64, torch.ones(10))
-    assert result.calibration.refitted is False
+    result = calibrate(model, data, lambda rows: backend.encode(0, data.images.crops(rows)), 64, [torch.ones(10)])
+    assert result.calibration.of(0).refitted is False
     assert torch.equal(result.network.head.biases, model_of(trained).network.head.biases)
 
 

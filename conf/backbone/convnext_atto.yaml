@@ -6,6 +6,6 @@ image_size: 128
 detailed_size: 192
 keeps_shape: true
 epochs: 4
-lr: 2.4e-3
+lr: 3.2e-3
 head_lr_factor: 3
 scratch_lr: 1e-3

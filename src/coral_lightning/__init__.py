@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from coral_lightning.api import Run as Run
     from coral_lightning.api import fit as fit
+    from coral_lightning.cli.from_python import run_command as run_command
     from coral_lightning.data.read.source import Source as Source
     from coral_lightning.errors import UserError as UserError
-    from coral_lightning.inference.predictor import load as load
+    from coral_lightning.inference.loading import load as load
     from coral_lightning.model.heads import CoralHead as CoralHead
     from coral_lightning.model.heads import OrdinalHead as OrdinalHead
     from coral_lightning.model.losses import coral_loss as coral_loss
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from coral_lightning.plugins import register_reader as register_reader
     from coral_lightning.training.datamodule import OrdinalDataModule as OrdinalDataModule
     from coral_lightning.training.module import OrdinalModule as OrdinalModule
+
+__version__ = "0.3.0"
 
 # Imported on first use, so that `--help` does not wait for torch, and an ONNX server needs none.
 _HOMES = {
@@ -29,10 +32,11 @@ _HOMES = {
     "UserError": "errors",
     "coral_loss": "model.losses",
     "fit": "api",
-    "load": "inference.predictor",
+    "load": "inference.loading",
     "register_backbone": "plugins",
     "register_head": "plugins",
     "register_reader": "plugins",
+    "run_command": "cli.from_python",
 }
 __all__ = list(_HOMES)
 

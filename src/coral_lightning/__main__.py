@@ -2,16 +2,20 @@
 
 import sys
 from importlib import import_module
-from importlib.metadata import version
 
+from coral_lightning import __version__
 from coral_lightning.errors import explain
 
 COMMANDS = {
+    "label": "label a folder of images in the browser",
     "check": "read and split the data, and show the result without training",
     "train": "fit a model and score it on the test split",
     "predict": "label new images",
     "evaluate": "score a model on labelled images",
+    "calibrate": "adapt a model to a new site, or give it an operating point",
+    "compare": "score several models on the same images",
     "export": "write a model as one ONNX file",
+    "serve": "put a model behind HTTP",
     "report": "compare the runs under a folder",
     "align": "centre faces as the paper does",
     "convert": "turn a checkpoint of the paper's authors into one of ours",
@@ -33,7 +37,7 @@ def main() -> None:
         except ModuleNotFoundError as error:  # such as Hydra, without which a command cannot report its own errors
             sys.exit(f"Error: {explain(error)}")
     elif command == "--version":
-        print(version("coral-lightning"))
+        print(__version__)
     elif command in ("-h", "--help"):
         print(usage)
     else:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from omegaconf import MISSING, DictConfig
 
-from coral_lightning.cli.entry import run_command, typed
+from coral_lightning.cli.entry import run_from_shell, typed
 from coral_lightning.cli.options import CommandOptions
 from coral_lightning.errors import UserError
 
@@ -37,7 +37,7 @@ def align(config: DictConfig) -> None:
 
 
 def main() -> None:
-    run_command("align", AlignOptions, align)
+    run_from_shell("align", AlignOptions, align)
 
 
 if __name__ == "__main__":

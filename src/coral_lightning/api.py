@@ -59,7 +59,7 @@ class Run:
 
     @cached_property
     def predictor(self) -> "Predictor":
-        from coral_lightning.inference.predictor import load
+        from coral_lightning.inference.loading import load
 
         return load(self.path)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from omegaconf import MISSING, DictConfig
 
-from coral_lightning.cli.entry import given_overrides, run_command
+from coral_lightning.cli.entry import given_overrides, run_from_shell
 from coral_lightning.settings import TrainSettings
 
 
@@ -22,7 +22,7 @@ def check(config: DictConfig) -> None:
 
 
 def main() -> None:
-    run_command("check", CheckOptions, check)
+    run_from_shell("check", CheckOptions, check)
 
 
 if __name__ == "__main__":

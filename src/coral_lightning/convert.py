@@ -5,7 +5,7 @@ from pathlib import Path
 
 from omegaconf import MISSING, DictConfig
 
-from coral_lightning.cli.entry import output_file, run_command, typed
+from coral_lightning.cli.entry import output_file, run_from_shell, typed
 from coral_lightning.cli.options import CommandOptions
 from coral_lightning.settings import DatasetSettings
 from coral_lightning.system.outputs import OutputGuard
@@ -32,7 +32,7 @@ def convert(config: DictConfig) -> None:
 
 
 def main() -> None:
-    run_command("convert", ConvertOptions, convert)
+    run_from_shell("convert", ConvertOptions, convert)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import MISSING, DictConfig
 
-from coral_lightning.cli.entry import output_file, run_command, typed
+from coral_lightning.cli.entry import output_file, run_from_shell, typed
 from coral_lightning.cli.options import InferenceOptions
 from coral_lightning.errors import UserError
 from coral_lightning.settings import DatasetSettings, as_list
@@ -23,8 +23,10 @@ class TableKeys:
     """How to read `input`, if it is a table."""
 
     root: str | None = None
-    sheet: str | None = None
+    sheet: Any = None
     path_column: Any = "path"
+    case_column: Any = None
+    box_columns: list[Any] | None = None
 
 
 @dataclass
@@ -42,11 +44,16 @@ class PredictOptions(InferenceOptions):
 def predict(config: DictConfig) -> None:
     options: PredictOptions = typed(config)
     output = output_file(options.output, ".csv") if options.output else None
-    from coral_lightning.inference.inputs import expand
-    from coral_lightning.inference.predictor import rows_of
+    from coral_lightning.inference.inputs import expand, is_table
+    from coral_lightning.inference.rows import Layout
+    from coral_lightning.ordinal.scale import describe_scales
 
-    images = expand(options.input, DatasetSettings(**vars(options.dataset)))
+    if not is_table(Path(options.input).expanduser()):
+        if options.dataset.case_column is not None or options.dataset.box_columns:
+            raise UserError("dataset.case_column and dataset.box_columns name columns, so input must be a table.")
+        expand(options.input)  # refuses a wrong path before the model is loaded
     predictor = options.load()
+    inputs = predictor.inputs(options.input, DatasetSettings(**vars(options.dataset)))
     datasets = [provenance.dataset for provenance in predictor.description.provenances]
     if output:
         label_files = [file for dataset in datasets for file in as_list(dataset.get("file"))]
@@ -58,31 +65,31 @@ def predict(config: DictConfig) -> None:
         write_heatmaps = HeatmapWriter(predictor, Path(options.heatmaps), Path(options.input), options.overwrite)
     finds_faces = options.faces or bool(options.faces_like)
     framer = predictor.framer(options.faces_like, options.landmarks) if finds_faces else False
-    say(f"This model can only output {predictor.scale}.")
+    say(f"This model can only output {describe_scales(predictor.scales)}.")
     if datasets[0].get("faces") and not finds_faces:
         say("It expects faces cropped like its training images. For whole photos, add faces=true.")
-    for problem in predictor.problems(options.level):
+    for problem in predictor.problems(options.level, inputs):
         say(problem)
 
-    columns = predictor.columns(options.probabilities, finds_faces)
+    layout = Layout(predictor.description, inputs, options.probabilities, finds_faces)
     tally: Counter[str] = Counter()
 
     def rows() -> Iterator[list[Any]]:
         with progress_bar("Predicting", None, disable=output is None) as progress:
-            for batch, predictions in predictor.batches(images, options.level, framer):
-                if write_heatmaps and predictions:
-                    write_heatmaps([item for item in batch if not item.error])
-                for row in rows_of(batch, predictions, columns):
+            for batch in predictor.batches(inputs, options.level, framer):
+                if write_heatmaps and batch.images:
+                    write_heatmaps(batch.images)
+                for row in layout.rows(batch):
                     tally["failed" if row["error"] else "unfamiliar" if row["unfamiliar"] else "ordinary"] += 1
                     progress.update()
                     yield row
 
     if output:
         with guard.writing(output) as file:
-            write_csv(file, columns, rows())
+            write_csv(file, layout.columns, rows())
         say(f"Wrote {tally.total():,} rows to {output}")
     else:
-        print_csv(sys.stdout, columns, rows())
+        print_csv(sys.stdout, layout.columns, rows())
     if tally["unfamiliar"]:
         say(f"{tally['unfamiliar']:,} images are unlike the training images; their intervals span the whole scale.")
     if failed := tally["failed"]:
@@ -92,7 +99,7 @@ def predict(config: DictConfig) -> None:
 
 
 def main() -> None:
-    run_command("predict", PredictOptions, predict)
+    run_from_shell("predict", PredictOptions, predict)
 
 
 if __name__ == "__main__":

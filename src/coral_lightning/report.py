@@ -5,7 +5,7 @@ from pathlib import Path
 
 from omegaconf import MISSING, DictConfig
 
-from coral_lightning.cli.entry import run_command, typed
+from coral_lightning.cli.entry import run_from_shell, typed
 from coral_lightning.cli.options import CommandOptions
 
 
@@ -24,7 +24,7 @@ def report(config: DictConfig) -> None:
 
 
 def main() -> None:
-    run_command("report", ReportOptions, report)
+    run_from_shell("report", ReportOptions, report)
 
 
 if __name__ == "__main__":

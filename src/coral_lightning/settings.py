@@ -24,6 +24,9 @@ class AugmentSettings:
     rotation: float = 0.0  # degrees, either way
     colour: float = 0.0  # largest relative change of brightness, contrast and saturation
     erase: float = 0.0  # chance of blanking one rectangle
+    tint: float = 0.0  # largest relative change of each colour
+    blur: float = 0.0  # chance of blurring by up to about a pixel
+    noise: float = 0.0  # largest standard deviation of added noise, as a share of white
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,21 @@ class DatasetSettings:
     groups: str = "auto"
 
     file: Any = None  # one table, or a list with one for each split
-    sheet: str | None = None
+    sheet: Any = None  # one sheet of a workbook, or a list with one for each split
     path_column: Any = "path"
     label_column: Any = "label"
     group_column: Any = "auto"
     split_column: Any = "auto"
 
-    ranks: list[Any] | None = None
+    box_columns: list[Any] | None = None  # left, top, right and bottom, in pixels
+    case_column: Any = None  # images with one value share one grade
+    combine: str = "mean"  # how the images of a case are joined
+
+    targets: list[Any] | None = None  # several label columns
+    raters: list[Any] | None = None  # a column for each rater
+    rater_column: Any = None  # or a row for each rating
+    consensus: str = "median"
+    ranks: Any = None  # a list, in which an inner list merges labels; or such a list for each target, by name
     step: float | None = None  # makes ranks from a continuous score
     skip_bad: bool = False
     count: int = 1500  # synthetic images to draw
@@ -66,11 +77,20 @@ class DatasetSettings:
     framing: Any = None
     augment: AugmentSettings = field(default_factory=AugmentSettings)
 
+    def ranks_of(self, target: str) -> list[Any] | None:
+        """The ranks that the user gave for one target, if any."""
+        if not isinstance(self.ranks, dict):
+            return as_list(self.ranks) or None
+        return {str(name).casefold(): as_list(ranks) for name, ranks in self.ranks.items()}.get(target.casefold())
 
+
+LARGEST_CASE, MOST_TRAINED_OF_A_CASE = 2000, 32  # images; each epoch draws its own from a larger case
+CONTAINER_SUFFIXES = (".parquet", ".pq", ".npz")  # tables that may hold their images
 FACE_SET_NAMES = ("utkface", "morph2", "afad", "cacd")
 # The keys that only some built-in readers use, and those readers.
 READERS_OF_KEY = {
     **dict.fromkeys(["file", "sheet", "path_column", "label_column", "group_column", "split_column"], ("table",)),
+    **dict.fromkeys(["box_columns", "case_column", "targets", "raters", "rater_column"], ("table",)),
     **dict.fromkeys(["splits", "paper_ages"], FACE_SET_NAMES),
     **dict.fromkeys(["pattern", "regex"], ("folder", "table")),
     "count": ("synthetic",),
@@ -167,6 +187,7 @@ class TrainSettings:
     acceleration: str = "auto"
     seconds_between_saves: float | None = None
 
+    train_on: str = "ratings"  # with several raters: all their ratings, or only the "consensus"
     task_weights: Any = "uniform"
     class_weights: Any = "uniform"
     cost: str = "absolute"

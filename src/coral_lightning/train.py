@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from coral_lightning.cli.entry import given_overrides, run_command
+from coral_lightning.cli.entry import given_overrides, run_from_shell
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.launch import is_first_process, launch
 
@@ -30,7 +30,7 @@ def train(config: DictConfig) -> float | None:
 
 
 def main() -> None:
-    run_command("train", TrainSettings, train)
+    run_from_shell("train", TrainSettings, train)
 
 
 if __name__ == "__main__":

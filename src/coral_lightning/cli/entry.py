@@ -14,7 +14,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from coral_lightning.configuration.overrides import CONF, CONFIG_ERRORS, explain_config, prepare_overrides
+from coral_lightning.configuration.overrides import (
+    CONF,
+    CONFIG_ERRORS,
+    OVERRIDES_FROM_PYTHON,
+    explain_config,
+    prepare_overrides,
+)
 from coral_lightning.errors import UserError, explain
 from coral_lightning.plugins import import_plugins
 from coral_lightning.system.startup import collect_garbage_rarely
@@ -23,7 +29,7 @@ _MISTAKES = (UserError, OSError, ModuleNotFoundError, *CONFIG_ERRORS)
 _BROKEN_PIPE_STATUS = 141  # 128 + SIGPIPE, a signal that Windows lacks
 
 
-def run_command(name: str, schema: type, task: Callable[[DictConfig], Any]) -> None:
+def run_from_shell(name: str, schema: type, task: Callable[[DictConfig], Any]) -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):  # Hydra would first compose the whole config, three times
         print(OmegaConf.load(CONF / f"{name}.yaml").hydra.help.template)
         return
@@ -74,7 +80,8 @@ def typed(config: DictConfig) -> Any:
 
 def given_overrides() -> list[str]:
     """Return the overrides of the current job. In a sweep, each key has only this job's value."""
-    return list(HydraConfig.get().overrides.task)
+    given = OVERRIDES_FROM_PYTHON.get()
+    return list(HydraConfig.get().overrides.task) if given is None else given
 
 
 def output_file(name: str, suffix: str) -> Path:

@@ -37,7 +37,7 @@ class InferenceOptions(ModelOptions):
     white_level: float | None = None
 
     def load(self) -> "Predictor":
-        from coral_lightning.inference.predictor import load
+        from coral_lightning.inference.loading import load
 
         return load(
             self.models, self.device, self.precision, self.flip, self.decoding, self.intervals, self.white_level

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ from coral_lightning.plugins import BACKBONES, HEADS, READERS
 from coral_lightning.settings import TrainSettings
 
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
-_TEXT_KEYS = {"input", "output", "model", "runs", "resume", "init", "heatmaps", "faces_like"}
-_TEXT_KEYS |= {"root", "file", "splits", "sheet", "dir", "pattern", "path_column", "label_column"}
+OVERRIDES_FROM_PYTHON: ContextVar[list[str] | None] = ContextVar("overrides", default=None)
+_LIKE_TRAIN = ("train", "check", "label")  # these take all the keys of train
+_TEXT_KEYS = {"token", "host", "input", "output", "model", "runs", "resume", "init", "heatmaps", "faces_like"}
+_TEXT_KEYS |= {"root", "file", "splits", "sheet", "dir", "pattern", "path_column", "label_column", "case_column"}
 _LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|(?:[(\[][^()\[\]]*[)\]]|[^,])+)\s*(?:,|$)""")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout keeps it at the top.
@@ -32,7 +35,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 def prepare_overrides(command: str, schema: type, overrides: Sequence[str], folders: Sequence[str] = ()) -> list[str]:
     """Quote the overrides. Also give Hydra the schema, and the names from plugins that have no YAML file."""
     store = ConfigStore.instance()
-    store.store(f"{'train' if command == 'check' else command}_schema", _writable(OmegaConf.structured(schema)))
+    store.store(f"{'train' if command in _LIKE_TRAIN else command}_schema", _writable(OmegaConf.structured(schema)))
     given = dict(override.partition("=")[::2] for override in overrides)
     for group, registry in (("head", HEADS), ("backbone", BACKBONES), ("dataset", READERS)):
         for name in given.get(group, "").split(","):
@@ -75,19 +78,24 @@ def quoted(override: str) -> str:
 
 
 def compose_training(overrides: Sequence[str]) -> tuple[DictConfig, list[str]]:
-    """The configuration that `train` would compose, and the overrides as quoted. A caller's own Hydra is kept."""
+    """The configuration that `train` would compose, and the overrides as quoted."""
+    return compose_command("train", TrainSettings, overrides)
+
+
+def compose_command(command: str, schema: type, overrides: Sequence[str]) -> tuple[DictConfig, list[str]]:
+    """The configuration that a command would compose, and the overrides as quoted. A caller's own Hydra is kept."""
     if wrong := [item for item in overrides if not isinstance(item, str) or not ("=" in item or item.startswith("~"))]:
         raise UserError(
             f"An override is text such as 'seed=1', but one is {str(wrong[0])[:60]!r}. Give data with data=."
         )
-    overrides = prepare_overrides("train", TrainSettings, overrides)
+    overrides = prepare_overrides(command, schema, overrides)
     shared = GlobalHydra.instance()
     outer, shared.hydra = shared.hydra, None
     try:
         with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            return hydra.compose("train", overrides), overrides
+            return hydra.compose(command, overrides), overrides
     except CONFIG_ERRORS as error:
-        raise UserError(explain_config(error, "train", TrainSettings)) from None
+        raise UserError(explain_config(error, command, schema)) from None
     finally:
         GlobalHydra.instance().hydra = outer
 
@@ -104,7 +112,7 @@ def explain_config(error: Exception, command: str, schema: type) -> str:
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         keys = {*_keys(OmegaConf.to_container(OmegaConf.structured(schema)))}
         keys |= {*_keys(OmegaConf.to_container(OmegaConf.load(CONF / f"{command}.yaml")))}
-        keys |= {group.name for group in CONF.iterdir() if group.is_dir() and command in ("train", "check")}
+        keys |= {group.name for group in CONF.iterdir() if group.is_dir() and command in _LIKE_TRAIN}
         near = [key for key in sorted(keys) if key.endswith(f".{unknown[1]}") and not key.startswith("hydra")]
         near = near or difflib.get_close_matches(unknown[1], keys - {unknown[1]}, n=1)
         return f"{command} has no key {unknown[1]}. " + (f"Did you mean {near[0]}? " if near else "") + see_help

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, cast
@@ -11,6 +12,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from coral_lightning.errors import UserError
 from coral_lightning.plugins import READERS
+from coral_lightning.runs.directory import SPLITS, RunDirectory, sections
 from coral_lightning.settings import READERS_OF_KEY, DatasetSettings, TrainSettings, as_list
 
 _PATH_KEYS = ("dataset.root", "dataset.file", "dataset.splits", "backbone.pretrained", "cost", "init")
@@ -28,9 +30,34 @@ def command_line(command: str, overrides: Sequence[str]) -> str:
 
 def new_config(config: DictConfig, overrides: Sequence[str], command: str = "train") -> dict[str, Any]:
     """The configuration of a new run, as plain values."""
-    refuse_unread_keys(config.dataset)
-    stored = cast(dict[str, Any], OmegaConf.to_container(with_absolute_paths(config), resolve=True))
+    stored = cast(dict[str, Any], OmegaConf.to_container(with_complete_dataset(config), resolve=True))
     return stored | {"command": command_line(command, overrides)}
+
+
+def with_complete_dataset(config: DictConfig) -> DictConfig:
+    """Check the dataset's keys and make its paths absolute. A run's splits.csv brings that run's folder and scales."""
+    refuse_unread_keys(config.dataset)
+    keys = with_absolute_paths(config).dataset
+    if isinstance(keys.file, str) and Path(keys.file).name == SPLITS:
+        with suppress(UserError):  # it was copied, or `check` wrote it
+            for key, value in dataset_keys_of(RunDirectory(Path(keys.file).parent)).items():
+                keys[key] = value if keys[key] == getattr(DatasetSettings, key) else keys[key]
+    return config
+
+
+def dataset_keys_of(run: RunDirectory) -> dict[str, Any]:
+    """The keys with which a run's own tables are read: the folder of its images, its scales and its cases."""
+    before = settings_from(run.read_config()).dataset
+    folders = [Path(file).parent for file in as_list(before.file)]
+    keys = {key: getattr(before, key) for key in ("ranks", "step", "targets", "consensus", "combine")}
+    if before.consensus == "mean" and not before.ranks and run.is_finished:  # the table holds means, and not the ranks
+        by_name = {name: scores["ranks"] for name, scores in sections(run.read_metrics()["test"]).items()}
+        keys["ranks"] = by_name.get("", by_name)
+    root = before.root or (os.path.commonpath(folders) if folders else None)
+    return keys | {
+        "root": root and root.replace("${", r"\${"),
+        "case_column": "case" if before.case_column is not None else None,
+    }
 
 
 def resumed_config(stored: dict[str, Any], config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:

@@ -29,6 +29,9 @@ def augment(pixels: Tensor, draws: Tensor, size: Size, settings: AugmentSettings
         pixels = _recolour(pixels.float(), 1 + settings.colour * (2 * colour - 1))
     if settings.erase:
         pixels = _erase(pixels, patch, settings.erase)
+    if settings.tint or settings.blur or settings.noise:
+        # The later digits of the draws are as good as new ones, and leave the other changes as they were.
+        pixels = _degrade(pixels.float(), (draws[:, :6] * 1024).frac(), settings)
     return pixels
 
 
@@ -71,6 +74,20 @@ def _recolour(pixels: Tensor, factors: Tensor) -> Tensor:
     pixels = torch.lerp(grey, pixels, saturation)
     pixels = torch.lerp(grey.mean((1, 2), keepdim=True), pixels, contrast)
     return (pixels * brightness).clamp(0, 255)
+
+
+def _degrade(pixels: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:
+    """A colour cast, blur and noise, as another camera would bring them."""
+    tints, (chance, strength, level) = draws[:, None, None, :3], draws[:, 3:, None, None, None].unbind(1)
+    pixels = pixels * (1 + settings.tint * (2 * tints - 1))
+    if settings.blur:
+        blurred = pixels.permute(0, 3, 1, 2)
+        for _ in range(2):
+            blurred = functional.avg_pool2d(blurred, 3, 1, 1, count_include_pad=False)
+        pixels = torch.lerp(pixels, blurred.permute(0, 2, 3, 1), strength * (chance < settings.blur))
+    if settings.noise:
+        pixels = pixels + 255 * settings.noise * level * torch.randn_like(pixels)  # each epoch seeds torch
+    return pixels.clamp(0, 255)
 
 
 def _erase(pixels: Tensor, draws: Tensor, chance: float) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment, mirrors_drawn
 from coral_lightning.data.images.preprocessing import Preprocessing, Size
-from coral_lightning.settings import AugmentSettings
+from coral_lightning.settings import MOST_TRAINED_OF_A_CASE, AugmentSettings
 
 _GPU_SHARE = 0.3  # of the free memory; the rest is for the model
 _UPLOAD_BYTES = 64_000_000
@@ -26,6 +26,9 @@ class Batch(NamedTuple):
     target: Tensor  # (n,) rank indices
     index: Tensor  # type: ignore[assignment]  # (n,) rows of the dataset's table, or -1 for a user's own loader
     views: Tensor | None = None  # (n,) a number that is equal for equal pixels, if mirrors are the only augmentation
+    # Empty if `target` says it all. Otherwise ranks and their shares, each as (n, targets, ratings), and with cases
+    # also the place of the first image of each image's case.
+    labels: tuple[Tensor, ...] = ()
 
 
 def derived_seed(*parts: int) -> int:
@@ -101,7 +104,7 @@ class Rows(NamedTuple):
 
 @dataclass
 class TrainingBatches:
-    """Order and augmentation depend on the seed and the epoch alone."""
+    """Order and augmentation depend on the seed and the epoch alone. With cases, `sizes` counts cases."""
 
     store: PixelStore
     rows: Rows
@@ -111,31 +114,57 @@ class TrainingBatches:
     augmentation: AugmentSettings
     seed: int
     epoch: Callable[[], int]
+    labels: tuple[Tensor, ...] = ()  # the first two of `Batch.labels`, for all the rows
+    cases: Sequence[Tensor] | None = None  # the places of each case's images among the rows
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[Batch]:
         random, device = torch.Generator().manual_seed(derived_seed(self.seed, self.epoch())), self.store.device
-        order, sizes = self.shard.take(torch.randperm(len(self.rows.slots), generator=random), self.sizes)
-        draws = torch.rand(sum(self.sizes), DRAWS_PER_IMAGE, generator=random)[self.shard.index :: self.shard.count]
+        order, sizes = self.shard.take(torch.randperm(len(self.cases or self.rows.slots), generator=random), self.sizes)
+        firsts: list[Tensor] = []
+        if self.cases:
+            order, sizes, firsts = _images_of([self.cases[case] for case in order.tolist()], sizes, random)
+        draws = torch.rand(sum(sizes) * self.shard.count, DRAWS_PER_IMAGE, generator=random)
+        draws = draws[self.shard.index :: self.shard.count]
         at_once = max(1, _PIXELS_AUGMENTED_AT_ONCE // self.image_size.area // sizes[0]) if device.type == "cuda" else 1
         runs = [sizes[start : start + at_once] for start in range(0, len(sizes), at_once)]
         totals = list(map(sum, runs))
+        mirrored = (mirrors_drawn(draws, self.augmentation) * torch.tensor([1, 2])).sum(1)
+        views = (4 * self.rows.numbers[order] + mirrored).split(sizes) if self._only_mirrors else [None] * len(sizes)
         # One transfer per epoch: a copy per step would make the CPU wait for the GPU.
-        parts = (part.to(device).split(totals) for part in (draws, self.rows.ranks[order], self.rows.numbers[order]))
-        fetched = self.store.fetch(self.rows.slots[order], totals)
-        for run, pixels, run_draws, ranks, index in zip(runs, fetched, *parts, strict=True):
-            augmented = augment(pixels, run_draws, self.image_size, self.augmentation)
-            columns = [augmented, ranks, index]
-            if device.type == "cpu" and self._only_mirrors:
-                columns.append(4 * index + (mirrors_drawn(run_draws, self.augmentation) * torch.tensor([1, 2])).sum(1))
-            yield from map(Batch, *(column.split(run) for column in columns))
+        columns = [*(part[order] for part in (self.rows.ranks, self.rows.numbers, *self.labels)), *firsts]
+        parts = zip(*(column.to(device).split(sizes) for column in columns), strict=True)
+        fetched = zip(
+            runs, self.store.fetch(self.rows.slots[order], totals), draws.to(device).split(totals), strict=True
+        )
+        batches = (
+            batch
+            for run, pixels, own in fetched
+            for batch in augment(pixels, own, self.image_size, self.augmentation).split(run)
+        )
+        for pixels, (ranks, index, *labels), own_views in zip(batches, parts, views, strict=True):
+            yield Batch(pixels, ranks, index, own_views, (*labels,))
 
     @property
     def _only_mirrors(self) -> bool:
         rest = replace(self.augmentation, flip=False, flip_vertical=False)
-        return rest == AugmentSettings() and self.store.pixels.shape[1:3] == self.image_size
+        return (
+            self.store.device.type == "cpu"
+            and rest == AugmentSettings()
+            and self.store.pixels.shape[1:3] == self.image_size
+        )
+
+
+def _images_of(
+    cases: list[Tensor], sizes: list[int], random: torch.Generator
+) -> tuple[Tensor, list[int], list[Tensor]]:
+    """The images of some batches of cases, their number in each batch, and where each one's case starts there."""
+    cases = [images[torch.randperm(len(images), generator=random)[:MOST_TRAINED_OF_A_CASE]] for images in cases]
+    lengths = torch.tensor(list(map(len, cases))).split(sizes)
+    firsts = torch.cat([(own.cumsum(0) - own).repeat_interleave(own) for own in lengths])
+    return torch.cat(cases), [int(own.sum()) for own in lengths], [firsts]
 
 
 @dataclass

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
 
 from coral_lightning.data.images.cache import ImageCache, open_cache
+from coral_lightning.data.images.locators import without_box
 from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.split.copies import link
 from coral_lightning.data.split.subjects import Subjects
+from coral_lightning.data.targets import Target
 from coral_lightning.errors import UserError, listing
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.system.digests import digest, text_digests
@@ -53,26 +54,12 @@ class Images:
 
 
 @dataclass(frozen=True)
-class Target:
-    """One thing to predict. A label is a distribution over the ranks, so that one rating and many votes are alike."""
-
-    scale: Scale
-    distribution: csr_array  # (images, ranks); each row adds up to 1
-    values: np.ndarray  # the label that is scored against, in the scale's units; `dataset.step` leaves it unrounded
-
-    @cached_property
-    def ranks(self) -> np.ndarray:
-        """The index of the rank nearest to each value."""
-        return self.scale.indices(self.values)
-
-
-@dataclass(frozen=True)
 class Dataset:
     """Labelled images, with what is known about how they belong together."""
 
     images: Images
     targets: tuple[Target, ...]
-    cases: np.ndarray  # the number of the item that is graded; its images share their labels
+    cases: np.ndarray  # the number of the first image of its case, or its own; the images of a case share their labels
     subjects: Subjects
     pictures: np.ndarray  # a number that an image shares with its copies
     given_splits: np.ndarray  # the split that the data brought, or ""
@@ -80,6 +67,7 @@ class Dataset:
     attributes: dict[str, np.ndarray] = field(default_factory=dict)  # the other columns, as text
     excluded: dict[str, int] = field(default_factory=dict)  # how many images were left out, by label
     notes: tuple[str, ...] = ()
+    has_cases: bool = False
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -89,40 +77,72 @@ class Dataset:
         """The first target."""
         return self.targets[0]
 
+    @property
+    def scales(self) -> dict[str, Scale]:
+        """The scale of each target, by its name."""
+        return {target.name: target.scale for target in self.targets}
+
     def rows(self, split: str) -> np.ndarray:
         """The numbers of the images in a split."""
         return np.flatnonzero(self.splits == split)
 
-    def counts(self, split: str) -> np.ndarray:
-        """How many images of each rank a split has."""
-        return np.bincount(self.target.ranks[self.rows(split)], minlength=len(self.target.scale))
+    def graded(self, split: str) -> np.ndarray:
+        """The numbers of a split's images that stand for what is graded: all of them, or the first of each case."""
+        return np.flatnonzero((self.splits == split) & (self.cases == np.arange(len(self))))
+
+    def images_of(self, graded: np.ndarray) -> np.ndarray:
+        """The numbers of all the images of these cases. Those of one case follow each other."""
+        rows = np.flatnonzero(np.isin(self.cases, graded))
+        return rows[np.argsort(self.cases[rows], kind="stable")]
+
+    def counts(self, split: str, target: int = 0) -> np.ndarray:
+        """How many images or cases of each rank a split has."""
+        chosen = self.targets[target]
+        return np.bincount(chosen.ranks[self.graded(split)], minlength=len(chosen.scale) + 1)[:-1]
+
+    @cached_property
+    def photos(self) -> np.ndarray:
+        """A number that the boxes of one photo share."""
+        return pd.factorize(np.array(list(map(without_box, self.images.paths)), dtype=object))[0]
+
+    @cached_property
+    def _siblings(self) -> np.ndarray:
+        """A number that the images of one case share, and so do the boxes of one photo."""
+        return link(self.cases, self.photos)
 
     @cached_property
     def units(self) -> np.ndarray:
-        """A number that images share if they must be in one split: as copies, as one case or as one subject."""
-        return link(link(self.pictures, self.cases), self.subjects.codes)
+        """A number that images share if they must be in one split: as copies, or of one photo, case or subject."""
+        return link(link(self.pictures, self._siblings), self.subjects.codes)
 
     @cached_property
     def groups(self) -> np.ndarray:
-        """A name that may be shared for each image's subject, or else for its set of copies, or else ""."""
+        """A name that may be shared for each image's subject, or else for the images that go with it, or else ""."""
         groups = self.subjects.public_names(self.images.paths)
-        is_copy = (groups == "") & (np.bincount(self.pictures)[self.pictures] > 1)
-        groups[is_copy] = [f"copies-{picture}" for picture in self.pictures[is_copy].tolist()]
+        for kind, sets, numbers in ("together", self._siblings, self.units), ("copies", self.pictures, self.pictures):
+            is_in_set = (groups == "") & (np.bincount(sets)[sets] > 1)
+            groups[is_in_set] = [f"{kind}-{number}" for number in numbers[is_in_set].tolist()]
         return groups
 
     @cached_property
     def fingerprints(self) -> dict[str, int]:
         """One number for each aspect of the data, so that a change can be named."""
+        labels = [target.fingerprint for target in self.targets] + [digest(self.cases.tobytes())] * self.has_cases
         return {
             "paths": digest(text_digests(self.images.paths).tobytes()),
-            "labels": digest(repr(self.target.scale.ranks).encode() + self.target.ranks.astype(np.int64).tobytes()),
+            "labels": labels[0] if len(labels) == 1 else digest(repr(labels).encode()),
             "pixels": digest(self.images.digests.tobytes()),
             "split": digest("".join(self.splits).encode()),
         }
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """A row for each image, with its `path`, `label`, `split` and `group`, as in splits.csv."""
-        labels = self.target.scale.labels_at(self.target.values)
-        columns = {"path": self.images.paths, "label": labels, "split": self.splits, "group": self.groups}
-        return pd.DataFrame(columns, dtype=object).assign(label=labels)
+        """A row for each image, with its `path`, `label`, `split` and `group`, as in splits.csv.
+
+        A column for each named target follows, and a number for each `case` if there are cases.
+        """
+        labels = {target.name or "label": target.scale.labels_at(target.values) for target in self.targets}
+        labels = {"label": next(iter(labels.values()))} | labels
+        columns = {"path": self.images.paths, "label": labels["label"], "split": self.splits, "group": self.groups}
+        whole = {name: pd.Series(cells, dtype=object if None in cells else None) for name, cells in labels.items()}
+        return pd.DataFrame(columns, dtype=object).assign(**whole, **({"case": self.cases} if self.has_cases else {}))

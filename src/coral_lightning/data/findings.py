@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from coral_lightning.data.dataset import Dataset
+from coral_lightning.data.images.locators import Locator
 from coral_lightning.data.read.names import SPLITS
 from coral_lightning.data.split.assignment import VAL_SHARE
 from coral_lightning.data.split.subjects import HOW_TO_NAME, Basis
@@ -21,7 +22,20 @@ def split_problems(dataset: Dataset, settings: DatasetSettings, has_parent: bool
     A split that the user brought or asked for is kept with its flaws. One that follows from a guess is not,
     unless `may_stop` is false because a run has already begun on it.
     """
-    scale, counts = dataset.target.scale, {split: dataset.counts(split) for split in SPLITS}
+    problems = []
+    for number, target in enumerate(dataset.targets):
+        start = f"For the target {target.name!r}: " * bool(target.name)
+        try:
+            problems += [start + text for text in _problems_of(dataset, number, settings, has_parent, may_stop)]
+        except UserError as error:
+            raise UserError(f"{start}{error}") from None
+    return problems
+
+
+def _problems_of(
+    dataset: Dataset, target: int, settings: DatasetSettings, has_parent: bool, may_stop: bool
+) -> list[str]:
+    scale, counts = dataset.targets[target].scale, {split: dataset.counts(split, target) for split in SPLITS}
     totals, draws_test = np.sum(list(counts.values()), axis=0), not (dataset.given_splits == "test").any()
     is_plain_draw = draws_test and not has_parent
     # A rank can be tested if it has enough images for its share, or if a fold need not have it.
@@ -36,9 +50,9 @@ def split_problems(dataset: Dataset, settings: DatasetSettings, has_parent: bool
     problems += [f"No test image has these ranks: {named(lacks['test'])}."] * bool(lacks["test"].any())
     asked = settings.test_share if settings.fold is None else 1 / settings.folds
     asked_training = (1 - asked) * (1 - (VAL_SHARE if settings.val_share is None else settings.val_share))
-    training, test = (counts[split].sum() / len(dataset) for split in ("train", "test"))
+    training, test = (len(dataset.rows(split)) / len(dataset) for split in ("train", "test"))
     is_skewed = training < _LEAST_TRAINING * asked_training or not _LEAST_TEST <= test / asked <= _MOST_TEST
-    if is_skewed and is_plain_draw:
+    if is_skewed and is_plain_draw and not target:
         problems.append(
             f"Training got {training:.0%} of the images and testing {test:.0%}, "
             f"where about {asked_training:.0%} and {asked:.0%} were asked for."
@@ -47,7 +61,7 @@ def split_problems(dataset: Dataset, settings: DatasetSettings, has_parent: bool
     # Of a split that the user brought, only the ranks that the drawn validation set took from training count.
     is_lost = lacks["train"] | lacks["test"] if is_plain_draw else lacks["train"] & (counts["val"] > 0)
     is_drawn = is_plain_draw or not (has_parent or (dataset.given_splits == "val").any())
-    is_crippled = (is_skewed and is_plain_draw) or totals[is_lost & (totals > 2)].sum() > _NEGLIGIBLE * len(dataset)
+    is_crippled = (is_skewed and is_plain_draw) or totals[is_lost & (totals > 2)].sum() > _NEGLIGIBLE * totals.sum()
     if may_stop and is_drawn and is_crippled and dataset.subjects.basis in (Basis.NAMED, Basis.IMAGES):
         raise UserError(
             f"The subjects seem to be {dataset.subjects.key.description}, but they are too few or too uneven for a "
@@ -61,13 +75,16 @@ def split_problems(dataset: Dataset, settings: DatasetSettings, has_parent: bool
         )
     if np.count_nonzero(counts["train"]) < 2:
         raise UserError(f"Every training image has the label {named(counts['train'])}, but two ranks are needed.")
+    if not counts["test"].any():
+        raise UserError("No test image has a label. Label more images, or leave this target out.")
     return problems
 
 
 def leaking_test_images(dataset: Dataset) -> np.ndarray:
-    """For each test image, whether the picture or its subject is also in the training or the validation set."""
+    """For each test image or case, whether a picture of it or its subject is also in training or validation."""
     is_test = dataset.splits == "test"
-    return np.any([found for found in _overlaps(dataset, is_test, ~is_test).values() if found is not None], axis=0)
+    leaks = np.any([found for found in _overlaps(dataset, is_test, ~is_test).values() if found is not None], axis=0)
+    return np.isin(dataset.graded("test"), dataset.cases[is_test][leaks])
 
 
 def count_leaks(dataset: Dataset) -> dict[str, dict[str, int | None]]:
@@ -94,11 +111,14 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "excluded": dataset.excluded,
         "notes": list(dataset.notes),
         "fingerprints": {name: f"{value:x}" for name, value in dataset.fingerprints.items()},
+        "target_fingerprints": {target.name: f"{target.fingerprint:x}" for target in dataset.targets},
     }
 
 
 def _overlaps(dataset: Dataset, held_out: np.ndarray, earlier: np.ndarray) -> dict[str, np.ndarray | None]:
-    codes = dataset.subjects.codes
+    # The boxes of one photo show one subject, even if no other is known.
+    has_boxes = bool(Locator.of(dataset.images.paths[0]).box) and not dataset.subjects.are_known
+    codes = dataset.photos if has_boxes else dataset.subjects.codes
     identical, copy, subject = (
         np.isin(values[held_out], values[earlier]) for values in (dataset.images.digests, dataset.pictures, codes)
     )
@@ -106,7 +126,7 @@ def _overlaps(dataset: Dataset, held_out: np.ndarray, earlier: np.ndarray) -> di
     return {
         "identical": identical,
         "copy": copy & ~identical,
-        "same_group": subject if dataset.subjects.are_known else None,
+        "same_group": subject if dataset.subjects.are_known or (has_boxes and subject.any()) else None,
     }
 
 

@@ -5,22 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
 
-from coral_lightning.data.dataset import Dataset, Images, Target
+from coral_lightning.data.dataset import Dataset, Images
 from coral_lightning.data.images.cache import ImageCache, open_cache, open_training_cache
 from coral_lightning.data.images.decoding import MISSING
+from coral_lightning.data.images.locators import without_box
 from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.provenance import Provenance
-from coral_lightning.data.read.labels import label_key, label_values, scale_from_labels, scale_from_ranks
-from coral_lightning.data.read.source import ATTRIBUTE, VOTES, Source
+from coral_lightning.data.read.labels import label_key
+from coral_lightning.data.read.source import ATTRIBUTE, Source
 from coral_lightning.data.split.assignment import Rows, assign_splits
 from coral_lightning.data.split.copies import find_copies
 from coral_lightning.data.split.keys import Key, column_keys, key_of, path_keys
 from coral_lightning.data.split.subjects import Basis, Subjects, find_subjects
+from coral_lightning.data.targets import Target, read_targets
 from coral_lightning.errors import UserError, listing, require_choice
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.settings import DatasetSettings
+from coral_lightning.settings import LARGEST_CASE, DatasetSettings
 from coral_lightning.system.digests import text_digests
 from coral_lightning.system.files import as_written
 
@@ -29,7 +30,7 @@ def load_dataset(
     source: Source,
     settings: DatasetSettings,
     preprocessing: Preprocessing,
-    scale: Scale | None = None,
+    scales: dict[str, Scale],
     for_training: bool = True,
 ) -> Dataset:
     """Decode and check the images of a source, and find its copies and subjects. It keeps the source's own split.
@@ -38,27 +39,24 @@ def load_dataset(
         source: The rows that a reader has listed.
         settings: The keys of the dataset.
         preprocessing: How to prepare each image.
-        scale: The ranks of an existing model. Without it they come from the settings or from the labels.
+        scales: The ranks of an existing model, by target. The others come from the settings or from the labels.
         for_training: If true, the images set the white level, and every label must be on the scale.
     """
-    ranks = source.ranks if settings.ranks is None else settings.ranks
-    follows_labels = scale is None and ranks is None
-    if scale is None:
-        scale = scale_from_labels(source.table, settings.step) if ranks is None else scale_from_ranks(ranks)
-    table = source.table.assign(value=label_values(source.table, scale, settings.step is not None or not for_training))
-    table = table.sort_values("path")
-    paths, notes = table["path"].tolist(), list(source.notes)
+    source = replace(source, table=source.table.sort_values("path"))
+    targets = read_targets(source, settings, scales, for_training)  # before the decoding, which takes longer
+    paths, notes = source.table["path"].tolist(), list(source.notes)
     if for_training:
         cache, preprocessing, found = open_training_cache(source.root, paths, preprocessing)
         notes += found
     else:
         cache = open_cache(source.root, paths, preprocessing)
     _refuse_bad_images(source, cache, settings.skip_bad)
-    table = table[[path not in cache.errors for path in paths]]
-    if cache.errors and follows_labels:  # a label that only skipped rows carry is no rank
-        scale = scale_from_labels(table, settings.step)
+    if cache.errors:  # a label that only skipped rows carry is no rank
+        source = replace(source, table=source.table[[path not in cache.errors for path in paths]])
+        targets = read_targets(source, settings, scales, for_training)
 
-    images, target = Images(source.root, table["path"].to_numpy(object), preprocessing, cache), _target(table, scale)
+    table, target = source.table, targets[0]
+    images, cases = Images(source.root, table["path"].to_numpy(object), preprocessing, cache), _cases(table, targets)
     columns = [name for name in table if name.startswith(ATTRIBUTE)]
     attributes = {name.removeprefix(ATTRIBUTE): table[name].astype(str).to_numpy(object) for name in columns}
     pictures = find_copies(images.digests, images.signatures, target.ranks)
@@ -76,8 +74,13 @@ def load_dataset(
             f"{sizes[sizes > 1].sum():,} images are copies or near twins of {(sizes > 1).sum():,} pictures: "
             "identical, saved again, resized, mirrored or turned."
         )
-    splits, cases = table["split"].to_numpy(object), np.arange(len(table))
-    return Dataset(images, (target,), cases, subjects, pictures, splits, splits, attributes, source.excluded, (*notes,))
+    if "case" in table:
+        sizes = np.unique(cases, return_counts=True)[1]
+        notes.append(f"The images form {len(sizes):,} cases of {sizes.min():,} to {sizes.max():,} images.")
+    for rated in (target for target in targets if target.ratings):
+        notes.append(f"The label{f' of {rated.name}' * bool(rated.name)} is the {settings.consensus} of the ratings.")
+    splits, facts = table["split"].to_numpy(object), (attributes, source.excluded, (*notes,), "case" in table)
+    return Dataset(images, (*targets,), cases, subjects, pictures, splits, splits, *facts)
 
 
 def draw_split(dataset: Dataset, source: Source, settings: DatasetSettings, parent: Provenance | None) -> Dataset:
@@ -104,7 +107,7 @@ def restore_split(dataset: Dataset, stored: Sequence[dict[str, str]]) -> Dataset
     rows, paths = {row["path"]: row for row in stored}, list(map(as_written, dataset.images.paths))
     if set(paths) != set(rows):
         raise changed_data(dataset, "paths")
-    labels = (as_written(label, "label") for label in dataset.table["label"])
+    labels = (as_written("" if label is None else label, "label") for label in dataset.table["label"])
     if any(label_key(rows[path]["label"]) != label_key(label) for path, label in zip(paths, labels, strict=True)):
         raise changed_data(dataset, "labels")
     return replace(dataset, splits=np.array([rows[path]["split"] for path in paths], dtype=object))
@@ -130,15 +133,26 @@ def _refuse_bad_images(source: Source, cache: ImageCache, skip_bad: bool) -> Non
         raise UserError(f"{len(bad):,} of {count:,} images under {source.root} cannot be used:\n{lines}\n{remedy}")
 
 
-def _target(table: pd.DataFrame, scale: Scale) -> Target:
-    values, images = table["value"].to_numpy(), np.arange(len(table))
-    columns = {label_key(name.removeprefix(VOTES)): name for name in table if name.startswith(VOTES)}
-    if not columns:
-        shape = (len(table), len(scale))
-        return Target(scale, csr_array((np.ones(len(table)), (images, scale.indices(values))), shape), values)
-    names = [columns.get(label_key(str(rank)), "") for rank in scale.ranks]
-    votes = table.reindex(columns=names, fill_value=0).to_numpy(float)
-    return Target(scale, csr_array(votes / votes.sum(1, keepdims=True)), values)
+def _cases(table: pd.DataFrame, targets: Sequence[Target]) -> np.ndarray:
+    """For each image, the number of the first image of its case."""
+    if "case" not in table:
+        return np.arange(len(table))
+    _, firsts, codes, sizes = np.unique(table["case"].to_numpy(str), True, True, True)
+    cases, rows = firsts[codes], table["row"].to_numpy()
+    if sizes.max() > LARGEST_CASE:
+        raise UserError(
+            f"The case in row {rows[firsts[sizes.argmax()]]} has {sizes.max():,} images, and the limit is "
+            f"{LARGEST_CASE:,}. Check dataset.case_column."
+        )
+    shared = [("labels", np.nan_to_num(target.values, nan=np.inf)) for target in targets]
+    for kind, values in [*shared, ("splits", table["split"].to_numpy()), ("groups", table["group"].to_numpy())]:
+        if len(odd := np.flatnonzero(values != values[cases])):
+            pairs = listing([f"rows {rows[cases[image]]} and {rows[image]}" for image in odd], most=5)
+            raise UserError(
+                f"Images of one case have different {kind}:\n{pairs}\nMend them. If it takes several columns to name "
+                "a case, give a template, such as 'dataset.case_column={patient}-{visit}'."
+            )
+    return cases
 
 
 def _keys(
@@ -146,4 +160,4 @@ def _keys(
 ) -> Iterator[Key]:
     yield from column_keys({} if settings.group_column is None else attributes, images.cache.records["patient"])
     if source.names_show_subjects:
-        yield from path_keys(images.paths, target.ranks)
+        yield from path_keys(np.array(list(map(without_box, images.paths)), dtype=object), target.ranks)

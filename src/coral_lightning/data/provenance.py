@@ -28,7 +28,7 @@ class Provenance:
     """
 
     dataset: dict[str, Any] = field(default_factory=dict)  # the DatasetSettings
-    training_counts: list[int] | None = None  # images of each rank
+    rank_counts: list[list[int]] = field(default_factory=list)  # for each target, its training labels of each rank
     fingerprints: dict[str, int] = field(default_factory=dict)
     training_images: np.ndarray = field(default_factory=_no_digests)
     validation_images: np.ndarray = field(default_factory=_no_digests)
@@ -52,7 +52,7 @@ class Provenance:
 
         return Provenance(
             settings | {"root": str(images.root)},
-            dataset.counts("train").tolist(),
+            [dataset.counts("train", target).tolist() for target in range(len(dataset.targets))],
             dataset.fingerprints,
             training_images=np.union1d(images.digests[train], before.training_images),
             validation_images=np.union1d(images.digests[val], before.validation_images),

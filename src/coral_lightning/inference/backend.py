@@ -1,6 +1,6 @@
 """What a predictor needs from whatever runs the model. Imports no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,18 +9,23 @@ import numpy as np
 from coral_lightning.data.images.preprocessing import Preprocessing
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.model.calibration.intervals import Intervals
-from coral_lightning.model.spec import ModelSpec
+from coral_lightning.model.spec import ModelSpec, TargetSpec
 from coral_lightning.ordinal.predictions import Predictions
 
 
 @dataclass(frozen=True)
 class Description:
-    """What is known about one model or an ensemble. The lists have one entry for each member."""
+    """What is known about one model or an ensemble. The first two lists have an entry for each member."""
 
     specs: list[ModelSpec]
     provenances: list[Provenance]
-    intervals: Intervals | None
+    intervals: list[Intervals | None]  # for each target
     flags_unfamiliar: bool
+    validation_maes: list[float | None]  # for each target
+
+    @property
+    def targets(self) -> tuple[TargetSpec, ...]:
+        return self.specs[0].targets
 
     @property
     def preprocessings(self) -> list[Preprocessing]:
@@ -34,10 +39,13 @@ class Backend(Protocol):
     description: Description
     batch_size: int
 
-    def run(self, crops: Mapping[Preprocessing, np.ndarray]) -> Sequence[np.ndarray]:
-        """From one uint8 batch for each preprocessing to the arrays that `OUTPUTS` names."""
+    def run(self, crops: Mapping[Preprocessing, np.ndarray], cases: np.ndarray) -> list[dict[str, np.ndarray]]:
+        """From one uint8 batch for each preprocessing to the arrays that `OUTPUTS` names, for each target.
 
-    def validation_predictions(self) -> Predictions | None:
+        `cases` holds the place of the first image of each image's case.
+        """
+
+    def validation_predictions(self, target: int) -> Predictions | None:
         """The predictions for the validation images, if the model keeps them."""
 
 

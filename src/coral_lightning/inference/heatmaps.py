@@ -8,6 +8,7 @@ import math
 import os
 from itertools import count
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -27,14 +28,14 @@ _SHOWN_SIZE = 256
 _RAISES, _LOWERS = np.array([255, 30, 0]), np.array([0, 110, 255])
 
 
-def contributions(network: OrdinalNetwork, pixels: Tensor) -> Tensor:
+def contributions(network: OrdinalNetwork, pixels: Tensor, target: int = 0) -> Tensor:
     """(batch, rows, columns), from the last stage whose locations still matter."""
     # VGG ends in a pooling, whose input gives the same shares at twice the resolution.
     modules = {name: network.backbone.get_submodule(name) for name in stage_names(network.backbone)}
     stages = [name for name, module in modules.items() if not isinstance(module, torch.nn.MaxPool2d)][-3:]
     with torch.enable_grad(), true_fp32(), network.recording(stages, lambda output: output) as outputs:
         features = network.features(pixels.float().requires_grad_())
-        severity = network.head.severity(network.head(features.cpu())).sum()
+        severity = network.heads[target].severity(network.heads[target](features.cpu())).sum()
         gradients = torch.autograd.grad(severity, [outputs[name] for name in stages]) if stages else ()
     size = network.architecture.image_size
     for name, gradient in zip(stages[::-1], gradients[::-1], strict=True):
@@ -51,7 +52,7 @@ def contributions(network: OrdinalNetwork, pixels: Tensor) -> Tensor:
     return torch.zeros(len(pixels), 1, 1)
 
 
-def draw_heatmaps(predictor: Predictor, crops: list[np.ndarray]) -> list[Image.Image]:
+def draw_heatmaps(predictor: Predictor, crops: list[np.ndarray], target: int = 0) -> list[Image.Image]:
     """From a batch for each preprocessing. Red raises the grade and blue lowers it, against the image's median."""
     backend = predictor.backend
     if not isinstance(backend, TorchBackend):
@@ -61,7 +62,7 @@ def draw_heatmaps(predictor: Predictor, crops: list[np.ndarray]) -> list[Image.I
     for model in backend.models:
         batch = crops[predictor.description.preprocessings.index(model.spec.preprocessing)]
         with backend.lock:
-            shares = contributions(model.network, torch.tensor(batch).to(backend.device))
+            shares = contributions(model.network, torch.tensor(batch).to(backend.device), target)
         shares = shares - shares.flatten(1).median(1).values[:, None, None]
         shares = shares / shares.abs().amax((1, 2), keepdim=True).clamp(min=1e-20)
         heat = heat + torch.nn.functional.interpolate(shares[:, None], shown, mode="bilinear")[:, 0]
@@ -79,10 +80,15 @@ class HeatmapWriter:
             raise UserError("heatmaps must lie outside input, or they would be read as images the next time.")
 
     def __call__(self, items: list[Loaded]) -> None:
-        for item, picture in zip(items, draw_heatmaps(self.predictor, stacked_crops(items)), strict=True):
+        for number, target in enumerate(self.predictor.scales):
+            self._write(items, draw_heatmaps(self.predictor, stacked_crops(items), number), target)
+
+    def _write(self, items: list[Loaded], pictures: list[Image.Image], target: str) -> None:
+        for item, picture in zip(items, pictures, strict=True):
             path = Path(os.path.abspath(item.name))  # noqa: PTH100 (keeps links)
             name = str(path.relative_to(self.base if path.is_relative_to(self.base) else path.anchor))
-            file = self.folder / f"{name.removesuffix('.png')}{f'.face{item.face[0]}' if item.face else ''}.png"
+            parts = [name.removesuffix(".png"), *(f"face{number}" for number in item.face[:1]), quote(target, safe=" ")]
+            file = self.folder / ".".join([*filter(None, parts), "png"])
             with OutputGuard("predict", [file], [item.name], self.overwrite).writing(file) as partial:
                 picture.save(partial, "PNG", compress_level=1)
 

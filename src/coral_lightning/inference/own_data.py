@@ -35,7 +35,9 @@ def own_settings(provenance: Provenance, given: DatasetSettings) -> DatasetSetti
     return settings
 
 
-def own_test_set(provenance: Provenance, given: DatasetSettings, steps: Preprocessing, scale: Scale) -> Dataset:
+def own_test_set(
+    provenance: Provenance, given: DatasetSettings, steps: Preprocessing, scales: dict[str, Scale]
+) -> Dataset:
     """The model's test images. They are found by their paths or, without the user's secret, by their pixels."""
     settings = own_settings(provenance, given)
     source = read_source(settings)
@@ -51,7 +53,7 @@ def own_test_set(provenance: Provenance, given: DatasetSettings, steps: Preproce
             f"Only {len(table):,} of the model's {count:,} test images are under {source.root}. "
             "Set dataset.root if they have moved, or name other images with dataset=..."
         )
-    dataset = load_dataset(replace(source, table=table), settings, steps, scale, for_training=False)
+    dataset = load_dataset(replace(source, table=table), settings, steps, scales, for_training=False)
     changed = (~np.isin(dataset.images.digests, provenance.test_images)).sum()
     notes = [f"{changed:,} test images have changed since the model was trained."] if changed else []
     # The test images alone may be too few to show their subjects, or may seem to show others.
@@ -61,11 +63,14 @@ def own_test_set(provenance: Provenance, given: DatasetSettings, steps: Preproce
     return replace(dataset, notes=(*notes,))
 
 
-def own_training_set(provenance: Provenance, given: DatasetSettings, steps: Preprocessing, scale: Scale) -> Dataset:
+def own_training_set(
+    provenance: Provenance, given: DatasetSettings, steps: Preprocessing, scales: dict[str, Scale]
+) -> Dataset:
     """The model's dataset, in which the images that it learned from are marked "train" and "val"."""
     settings = replace(own_settings(provenance, given), skip_bad=True)
-    dataset = load_dataset(read_source(settings), settings, steps, scale, for_training=False)
+    dataset = load_dataset(read_source(settings), settings, steps, scales, for_training=False)
     met = [
         np.isin(dataset.images.digests, known) for known in (provenance.validation_images, provenance.training_images)
     ]
+    met = [np.isin(dataset.cases, dataset.cases[flags]) for flags in met]
     return replace(dataset, splits=np.select(met, ["val", "train"], "test").astype(object))

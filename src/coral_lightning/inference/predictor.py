@@ -1,28 +1,27 @@
-"""Labelling images with one model or an ensemble. Imports no torch unless a checkpoint is loaded."""
+"""Labelling images with one model or an ensemble. Imports no torch."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from coral_lightning.data.images.decoding import ImageSource
-from coral_lightning.errors import UserError, require_choice, require_extra
+from coral_lightning.errors import UserError, require_choice
 from coral_lightning.faces.framing import FaceFramer, create_framer
 from coral_lightning.inference.backend import Backend
-from coral_lightning.inference.inputs import Loaded, load_inputs, stacked_crops
+from coral_lightning.inference.inputs import Inputs, Loaded, inputs_of, load_inputs, stacked_crops
+from coral_lightning.inference.rows import Answers, Layout
 from coral_lightning.model.calibration.intervals import DEFAULT_LEVEL, subjects_needed, with_intervals
-from coral_lightning.ordinal.predictions import FACE_COLUMNS, Predictions, Row, probability_columns
-from coral_lightning.plugins import import_plugins
-from coral_lightning.system.parallel import chunks
+from coral_lightning.ordinal.predictions import FACE_COLUMNS, Predictions, Row, first_places, with_decisions
+from coral_lightning.settings import DatasetSettings
+from coral_lightning.system.parallel import chunks, whole_chunks
 
 if TYPE_CHECKING:
     import pandas as pd
 
-ModelPath = str | os.PathLike[str]
+Cutoffs = list[np.ndarray | None]
 Images = ImageSource | Iterable[ImageSource]
 
 
@@ -31,6 +30,7 @@ class Predictor:
 
     Attributes:
         scale: The ordered labels. `scale.ranks` lists the only labels that the model can give.
+        scales: The scale of each target, by its name, for a model that was trained with `dataset.targets`.
 
     Example:
         >>> from coral_lightning import fit
@@ -44,7 +44,7 @@ class Predictor:
     def __init__(self, backend: Backend, intervals: str = "overall", white_level: float | None = None) -> None:
         require_choice("intervals", intervals, ["overall", "per_rank"])
         self.backend, self.description, self.intervals = backend, backend.description, intervals
-        self.scale = self.description.specs[0].scale
+        self.scale, self.scales = self.description.specs[0].scale, self.description.specs[0].scales
         self.preprocessings = [steps.with_white_level(white_level) for steps in self.description.preprocessings]
 
     def predict(
@@ -53,6 +53,7 @@ class Predictor:
         level: float = DEFAULT_LEVEL,
         probabilities: bool = False,
         faces: bool | FaceFramer = False,
+        cases: Iterable[object] | None = None,
     ) -> "pd.DataFrame":
         """Label images, and return a table.
 
@@ -62,10 +63,12 @@ class Predictor:
             level: The share of images whose true label should lie between `lower` and `upper`.
             probabilities: Whether to add the columns `p_RANK` and `p_above_RANK`.
             faces: Whether to find and frame the faces in whole photos. Each face then gets its own row.
+            cases: The name of each image's case, for a model that grades cases. Each case then gets one row.
 
         Returns:
             A DataFrame with a row for each image, in order. Its columns are `path`, `prediction`, `lower`, `upper`,
             `error`, `unfamiliar` and `expected_error`. If an image cannot be read, `error` says why.
+            The other columns of a table follow.
 
         Example:
             >>> import numpy as np
@@ -79,10 +82,14 @@ class Predictor:
         """
         import pandas as pd
 
-        for problem in self.problems(level):
+        inputs = self.inputs(images, cases=cases)
+        for problem in self.problems(level, inputs):
             warnings.warn(problem, stacklevel=2)
-        columns = self.columns(probabilities, bool(faces))
-        rows = [row for batch in self.batches(images, level, faces) for row in rows_of(*batch, columns)]
+        layout = Layout(self.description, inputs, probabilities, bool(faces))
+        rows, columns = (
+            [row for batch in self.batches(inputs, level, faces) for row in layout.rows(batch)],
+            layout.columns,
+        )
         table = pd.DataFrame([row[1:] for row in rows], columns=columns[1:])
         table.insert(0, "path", pd.Series([row[0] for row in rows], dtype=object))  # any file name fits in an object
         return table
@@ -93,6 +100,7 @@ class Predictor:
         level: float = DEFAULT_LEVEL,
         probabilities: bool = False,
         faces: bool | FaceFramer = False,
+        cases: Iterable[object] | None = None,
     ) -> Iterator[Row]:
         """Label images as they come. Memory does not grow with their number, and pandas is not needed.
 
@@ -104,6 +112,7 @@ class Predictor:
             level: As for `predict`.
             probabilities: As for `predict`.
             faces: As for `predict`.
+            cases: As for `predict`.
 
         Yields:
             The rows of `predict`. Read a value as `row.prediction`, `row["p_above_2"]` or `row[1]`.
@@ -120,135 +129,115 @@ class Predictor:
             <image 0> True
             <image 1> True
         """
-        columns, is_live = (
-            self.columns(probabilities, bool(faces)),
+        inputs, is_live = (
+            self.inputs(images, cases=cases),
             isinstance(images, Iterable) and not isinstance(images, Sized),
         )
-        for batch in self.batches(images, level, faces, one_by_one=is_live):
-            yield from rows_of(*batch, columns)
+        layout = Layout(self.description, inputs, probabilities, bool(faces))
+        for batch in self.batches(inputs, level, faces, one_by_one=is_live):
+            yield from layout.rows(batch)
 
     def columns(self, probabilities: bool = False, faces: bool = False) -> list[str]:
-        """The names of the columns that `predict` and `stream` give with these options."""
-        added = [*(FACE_COLUMNS if faces else ()), *(probability_columns(self.scale) if probabilities else ())]
-        return ["path", "prediction", "lower", "upper", "error", *added, "unfamiliar", "expected_error"]
+        """The names of the columns that `predict` and `stream` give with these options, apart from a table's own."""
+        return Layout(self.description, Inputs(()), probabilities, faces).columns
+
+    def inputs(
+        self, images: Images, keys: DatasetSettings | None = None, cases: Iterable[object] | None = None
+    ) -> Inputs:
+        """List the images that `predict` would label. `keys` say how to read a table."""
+        inputs = inputs_of(images, self.description.provenances[0].dataset, keys, cases)
+        self.require_fit_for_cases(inputs.cases is not None)
+        return inputs
+
+    def require_fit_for_cases(self, has_cases: bool) -> None:
+        if has_cases and not self.description.specs[0].combine:
+            raise UserError(
+                "This model was trained and calibrated on single images, so it cannot grade cases. "
+                "Train with dataset.case_column, or leave the cases out here."
+            )
 
     def batches(
-        self, images: Images, level: float, faces: bool | FaceFramer, one_by_one: bool = False
-    ) -> Iterator[tuple[list[Loaded], Predictions | None]]:
-        """Each batch of loaded images, with the predictions for those that could be read."""
-        framer, cutoffs = self.framer() if faces is True else faces or None, self.cutoffs(level)
-        loaded = load_inputs(images, self.preprocessings, framer, one_by_one)
-        for batch in chunks(loaded, 1 if one_by_one else self.backend.batch_size):
-            if not (usable := [item for item in batch if not item.error]):
-                yield batch, None
-                continue
-            found = self.infer(stacked_crops(usable), cutoffs)
-            boxes = dict(zip(FACE_COLUMNS, np.array([item.face for item in usable]).T, strict=False))
-            yield batch, replace(found, paths=np.array([item.name for item in usable], object), attributes=boxes)
+        self, inputs: Inputs, level: float, faces: bool | FaceFramer, one_by_one: bool = False
+    ) -> Iterator[Answers]:
+        """Load and label the inputs, a batch at a time."""
+        framer, cutoffs, cases = self.framer() if faces is True else faces or None, self.cutoffs(level), inputs.cases
+        if framer and cases:
+            raise UserError("faces=true gives a row for each face, so it cannot be used with cases.")
+        loaded = load_inputs(inputs.sources, self.preprocessings, framer, one_by_one)
+        size = 1 if one_by_one else self.backend.batch_size
+        for batch in whole_chunks(loaded, size, lambda item: cases[item.position]) if cases else chunks(loaded, size):
+            yield self.answer(batch, cutoffs, cases and [cases[item.position] for item in batch])
+
+    def answer(self, batch: list[Loaded], cutoffs: Cutoffs, cases: Sequence[object] | None = None) -> Answers:
+        """Label loaded images. One whose case is None stands alone.
+
+        A case with an unreadable image gets no grade, since that image might have set it.
+        """
+        names = [
+            f"alone {place}" if case is None else f"case {case}"
+            for place, case in enumerate(cases or [None] * len(batch))
+        ]
+        firsts = first_places(np.array(names)).tolist()
+        errors = {
+            first: f"{item.name}: {item.error}" if firsts.count(first) > 1 else item.error
+            for first, item in zip(firsts, batch, strict=True)
+            if item.error
+        }
+        rows = [batch[first]._replace(error=errors.get(first, "")) for first in dict.fromkeys(firsts)]
+        usable = [place for place, first in enumerate(firsts) if first not in errors]
+        if not (images := [batch[place] for place in usable]):
+            return Answers(rows, [], [])
+        paths = np.array([item.name for item in images], object)
+        found = self.infer(stacked_crops(images), cutoffs, paths, np.array(firsts)[usable])
+        boxes = dict(zip(FACE_COLUMNS, np.array([item.face for item in images]).T, strict=False))
+        return Answers(rows, images, [replace(part, attributes=boxes) for part in found])
 
     def framer(self, like: str | None = None, landmarks: str | None = None) -> FaceFramer:
         """Finds faces in whole photos. It frames them as in training, or as in the images in the folder `like`."""
         return create_framer([spec.framing for spec in self.description.specs], like, landmarks)
 
-    def infer(self, crops: Sequence[np.ndarray], cutoffs: np.ndarray | None) -> Predictions:
-        """Run the model on one uint8 batch for each of `preprocessings`."""
-        batches = dict(zip(self.description.preprocessings, map(np.ascontiguousarray, crops), strict=True))
-        found = Predictions.of(self.scale, self.backend.run(batches), self.description.flags_unfamiliar)
-        return with_intervals(found, cutoffs)
-
-    def cutoffs(self, level: float) -> np.ndarray | None:
-        """The cutoffs of the intervals at this level, or None if the model cannot give intervals."""
-        subjects_needed(level)  # refuses a level outside 0 to 1, even for a model with no intervals
-        known = self.description.intervals
-        return known.cutoffs(len(self.scale), level, self.intervals) if known else None
-
-    def problems(self, level: float) -> list[str]:
-        """Sentences on what this model cannot tell."""
-        description, problems = self.description, []
-        if description.intervals is None:
-            reason = (
-                "the model was not validated" if len(description.specs) == 1 else "the models share no validation split"
+    def infer(
+        self, crops: Sequence[np.ndarray], cutoffs: Cutoffs, paths: np.ndarray, cases: np.ndarray
+    ) -> list[Predictions]:
+        """Run the model on one uint8 batch for each of `preprocessings`. Each target gets a row for each case."""
+        description, cases, results = self.description, first_places(cases), []
+        batches = dict(zip(description.preprocessings, map(np.ascontiguousarray, crops), strict=True))
+        firsts, sizes = np.unique(cases, return_counts=True)
+        for target, outputs, own in zip(description.targets, self.backend.run(batches, cases), cutoffs, strict=True):
+            found = replace(
+                Predictions.of(target.name, target.scale, outputs, description.flags_unfamiliar), paths=paths
             )
-            problems.append(f"No intervals: {reason}.")
-        elif problem := description.intervals.problem(level):
-            problems.append(problem)
+            if description.specs[0].combine:
+                found = replace(found[firsts], images=sizes)
+            if "deciding" in outputs:
+                deciding = np.flatnonzero(outputs["deciding"])
+                found = replace(found, deciding=paths[deciding[np.unique(cases[deciding], return_index=True)[1]]])
+            results.append(with_decisions(with_intervals(found, own), target.operating_point))
+        return results
+
+    def cutoffs(self, level: float) -> Cutoffs:
+        """For each target, the cutoffs of its intervals at this level, or None if it cannot have intervals."""
+        subjects_needed(level)  # refuses a level outside 0 to 1, even for a model with no intervals
+        pairs = zip(self.description.intervals, self.description.targets, strict=True)
+        return [known.cutoffs(len(target.scale), level, self.intervals) if known else None for known, target in pairs]
+
+    def problems(self, level: float, inputs: Inputs | None = None) -> list[str]:
+        """Sentences on what this model cannot tell, in general or about these inputs."""
+        description, trained = self.description, self.description.provenances[0].dataset
+        reason = (
+            "the model was not validated" if len(description.specs) == 1 else "the models share no validation split"
+        )
+        found = [known.problem(level) if known else f"No intervals: {reason}." for known in description.intervals]
+        named = zip(self.scales, found, strict=True)
+        problems = [f"For {name}: " * (len(set(found)) > 1) + problem for name, problem in named if problem]
         if not description.flags_unfamiliar:
             problems.append("This model was stored without the check for unfamiliar images, so `unfamiliar` is empty.")
-        return problems
-
-
-def rows_of(batch: list[Loaded], predictions: Predictions | None, columns: Sequence[str]) -> Iterator[Row]:
-    """The rows of one of `Predictor.batches`. An image that could not be read has only its path and its error."""
-    rows = predictions.rows(columns) if predictions else iter(())
-    for item in batch:
-        yield Row(dict.fromkeys(columns) | {"path": item.name, "error": item.error}) if item.error else next(rows)
-
-
-def load(
-    model: ModelPath | Sequence[ModelPath],
-    device: str = "auto",
-    precision: str = "fp32",
-    flip: bool = False,
-    decoding: str | None = None,
-    intervals: str = "overall",
-    white_level: float | None = None,
-    plugins: Iterable[str] = (),
-) -> Predictor:
-    """Open a trained model for prediction.
-
-    Args:
-        model: A run directory, a checkpoint or an ONNX file. A list of run directories or checkpoints is an ensemble.
-        device: "auto", "cpu", or a GPU such as "cuda:1".
-        precision: "fp32", "bf16", or "auto" for bf16 where the hardware has it.
-        flip: Whether to average with the mirrored image. Use it only if a mirror does not change the label.
-        decoding: "head" for the head's own rule, or "least_cost". The default is as in training.
-        intervals: "overall", or "per_rank" to cover rare ranks as often as common ones.
-        white_level: The value that counts as white in images of more than 8 bits. The default is the model's.
-        plugins: Modules to import first, if the model uses your own head or backbone.
-
-    Returns:
-        A `Predictor`, whose methods `predict` and `stream` label images.
-
-    Raises:
-        UserError: If the model cannot be opened. The message says what to do.
-
-    Example:
-        >>> import numpy as np
-        >>> from coral_lightning import fit, load
-        >>> run = fit("experiment=smoke")  # doctest: +ELLIPSIS
-        <BLANKLINE>
-        Test, 60 images ...
-        >>> predictor = load(run.path, device="cpu")
-        >>> list(predictor.predict(np.zeros((64, 64, 3), np.uint8)))
-        ['path', 'prediction', 'lower', 'upper', 'error', 'unfamiliar', 'expected_error']
-    """
-    paths = [Path(path).expanduser() for path in ([model] if isinstance(model, str | os.PathLike) else model)]
-    if not paths:
-        raise UserError("Give at least one model.")
-    import_plugins(plugins)
-    is_onnx = any(path.suffix.lower() == ".onnx" for path in paths)
-    backend = (_open_onnx if is_onnx else _open_checkpoints)(paths, device, precision, flip, decoding)
-    return Predictor(backend, intervals, white_level)
-
-
-def _open_checkpoints(paths: list[Path], device: str, precision: str, flip: bool, decoding: str | None) -> Backend:
-    from coral_lightning.inference.torch_backend import TorchBackend
-    from coral_lightning.runs.checkpoint import load_model
-
-    models = list(map(load_model, paths))
-    if decoding:
-        models = [replace(model, spec=replace(model.spec, decoding=decoding)) for model in models]
-    return TorchBackend(models, device, precision, flip)
-
-
-def _open_onnx(paths: list[Path], device: str, precision: str, flip: bool, decoding: str | None) -> Backend:
-    if len(paths) > 1:
-        raise UserError("An ONNX file cannot join an ensemble. Export the ensemble instead: export 'model=[a,b]'.")
-    require_extra("export", "onnxruntime")
-    from coral_lightning.inference.onnx_backend import OnnxBackend
-
-    require_choice("device", device, ["auto", "cpu"])
-    backend = OnnxBackend(paths[0])
-    if precision == "bf16" or flip > backend.flip or decoding not in (None, backend.description.specs[0].decoding):
-        raise UserError("In an ONNX file, precision, flip and decoding are fixed. Give them to export instead.")
-    return backend
+        if inputs and description.specs[0].combine and inputs.cases is None:
+            problems.append(
+                "This model grades cases, but none are named, so each image is graded as a case of its own."
+            )
+        if inputs and trained.get("box_columns") and not inputs.columns:
+            problems.append(
+                "This model was trained on boxes. Give it cut-out images, or a table with dataset.box_columns."
+            )
+        return list(dict.fromkeys(problems))

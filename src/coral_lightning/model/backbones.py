@@ -42,6 +42,11 @@ def input_statistics(backbone: nn.Module) -> tuple[tuple[float, ...], tuple[floa
     return known["mean"], known["std"]
 
 
+def weights_licence(backbone: nn.Module) -> str | None:
+    """The licence of a backbone's published weights, as timm records it."""
+    return (getattr(backbone, "pretrained_cfg", None) or {}).get("license")
+
+
 def stage_names(backbone: nn.Module, prefix: str = "") -> list[str]:
     """The submodules whose outputs mark the backbone's progress, from early to late. A stem is no stage."""
     if listed := getattr(backbone, "feature_info", None):

@@ -1,5 +1,6 @@
 """The features of a frozen backbone, computed once for each image and kept beside its cached pixels."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from zipfile import BadZipFile
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from coral_lightning.data.dataset import Images
-from coral_lightning.model.calibration.unfamiliar import watched_stages
+from coral_lightning.model.calibration.unfamiliar import plain_lines, watched_stages
 from coral_lightning.model.decoder import mean_magnitude
 from coral_lightning.model.devices import explaining_memory, true_fp32
 from coral_lightning.model.network import OrdinalNetwork
@@ -25,7 +26,7 @@ class Features(NamedTuple):
     """Each tensor has one row for each image."""
 
     statistics: Tensor
-    activations: list[Tensor]  # of the stages that the check for unfamiliar images watches
+    activations: list[Tensor]  # what the check for unfamiliar images watches
 
 
 @torch.no_grad()
@@ -37,30 +38,46 @@ def features_of(network: OrdinalNetwork, crops: np.ndarray) -> Features:
         true_fp32(),
         network.recording(stages, lambda output: mean_magnitude(output, size).cpu()) as means,
     ):
-        statistics = network.statistics(torch.from_numpy(np.ascontiguousarray(crops)).to(network.mean.device))
-    return Features(statistics.cpu(), [means[name] for name in stages])
+        pixels = torch.from_numpy(np.ascontiguousarray(crops)).to(network.mean.device)
+        statistics = network.statistics(pixels)
+    return Features(statistics.cpu(), [*(means[name] for name in stages), plain_lines(pixels).cpu()])
 
 
-def kept_features(network: OrdinalNetwork, images: Images, rows: np.ndarray) -> Features:
-    """The features of some images. Only those that this backbone has not seen before are computed."""
-    weights = digest(b"".join(part.cpu().numpy().tobytes() for part in network.backbone.state_dict().values()))
-    identity = digest(repr((weights, network.architecture.backbone, network.architecture.normalize)).encode())
-    file, digests, parts = images.cache.folder / "features.npz", np.zeros(0, np.int64), []
-    with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(file) as stored:
-        if stored["identity"] == identity:
-            digests, parts = stored["digests"], [[stored[name] for name in stored if name.startswith("arr_")]]
-    new = rows[~np.isin(images.digests[rows], digests)]
-    with progress_bar("Computing features", len(new)) as progress:
-        for batch in chunks(new, _GPU_BATCH if network.mean.is_cuda else _BATCH):
-            statistics, activations = features_of(network, images.crops(np.array(batch)))
-            parts.append([part.numpy() for part in (statistics, *activations)])
-            progress.update(len(batch))
-    digests, arrays = np.r_[digests, images.digests[new]], [np.concatenate(part) for part in zip(*parts, strict=True)]
-    if len(new):
-        is_current = np.isin(digests, images.digests)
-        with replacing(file, private=True) as partial, partial.open("wb") as stream:
-            np.savez(stream, *(part[is_current] for part in arrays), identity=identity, digests=digests[is_current])
-    order = np.argsort(digests, kind="stable")
-    places = order[np.searchsorted(digests, images.digests[rows], sorter=order)]
-    statistics, *activations = (torch.from_numpy(part[places]) for part in arrays)
-    return Features(statistics, activations)
+class FeatureStore:
+    """The features of a dataset's images. Only those that this backbone has not seen before are computed."""
+
+    def __init__(self, network: OrdinalNetwork, images: Images) -> None:
+        self.network, self.images, self.file = network, images, images.cache.folder / "features.npz"
+        weights = digest(b"".join(part.cpu().numpy().tobytes() for part in network.backbone.state_dict().values()))
+        self._identity = digest(repr((weights, network.architecture.backbone, network.architecture.normalize)).encode())
+        self._known: dict[int, Sequence[np.ndarray]] = {}  # by the digest of the pixels
+        with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(self.file) as stored:
+            if stored["identity"] == self._identity:
+                parts = zip(*(stored[name] for name in stored if name.startswith("arr_")), strict=True)
+                self._known = dict(zip(stored["digests"].tolist(), parts, strict=True))
+        self._saved = len(self._known)
+
+    def has(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each of these images has been seen."""
+        return np.array([number in self._known for number in self.images.digests[rows].tolist()], dtype=bool)
+
+    def get(self, rows: np.ndarray) -> Features:
+        new = rows[~self.has(rows)]
+        with progress_bar("Computing features", len(new)) as progress:
+            for batch in map(np.array, chunks(new, _GPU_BATCH if self.network.mean.is_cuda else _BATCH)):
+                statistics, activations = features_of(self.network, self.images.crops(batch))
+                parts = zip(*(part.numpy() for part in (statistics, *activations)), strict=True)
+                self._known.update(zip(self.images.digests[batch].tolist(), parts, strict=True))
+                progress.update(len(batch))
+        statistics, *activations = map(torch.from_numpy, self._stacked(self.images.digests[rows].tolist()))
+        return Features(statistics, activations)
+
+    def save(self) -> None:
+        """Keep them for later runs. Those of images that have gone are dropped."""
+        if len(self._known) > self._saved:
+            digests, self._saved = list(self._known.keys() & set(self.images.digests.tolist())), len(self._known)
+            with replacing(self.file, private=True) as partial, partial.open("wb") as stream:
+                np.savez(stream, *self._stacked(digests), identity=self._identity, digests=digests)
+
+    def _stacked(self, digests: list[int]) -> list[np.ndarray]:
+        return [np.stack(parts) for parts in zip(*map(self._known.__getitem__, digests), strict=True)]

@@ -1,10 +1,11 @@
 """The whole model as a plain module: pixels, normalisation, backbone, head."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,21 +33,40 @@ class OrdinalNetwork(nn.Module):
         mean, std = input_statistics(self.backbone) if architecture.normalize else ((0.0,) * 3, (1.0,) * 3)
         self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1))
-        width = self._width()
-        self.projection = nn.Linear(width, 1) if architecture.pooling == "stages" else None
-        width = self.projection.out_features if self.projection else width
-        self.head: OrdinalHead = head_type.create(width, architecture.num_ranks, architecture.ordered)
+        width, sizes = self._width(), (architecture.num_ranks, *architecture.more_ranks)
+        self.projection = nn.Linear(width, len(sizes)) if architecture.pooling == "stages" else None
+        first, *more = (
+            head_type.create(len(sizes) if self.projection else width, size, architecture.ordered) for size in sizes
+        )
+        self.head: OrdinalHead = first
+        self.more_heads = nn.ModuleList(more)
+
+    @property
+    def heads(self) -> list[OrdinalHead]:
+        """One for each target."""
+        return [self.head, *cast(Sequence[OrdinalHead], self.more_heads)]
+
+    def with_heads(self, heads: Sequence[OrdinalHead]) -> Self:
+        """A network that shares this one's backbone."""
+        network = copy.copy(self)
+        network._modules = {**self._modules, "head": heads[0], "more_heads": nn.ModuleList(heads[1:])}
+        return network
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """From (batch, height, width, 3) in 0..255 to the head's logits."""
+        """From (batch, height, width, 3) in 0..255 to the logits of the first target."""
         return self.head(self.features(pixels))
+
+    def logits(self, pixels: Tensor) -> list[Tensor]:
+        """The logits of each target."""
+        features = self.features(pixels)
+        return [head(features) for head in self.heads]
 
     def features(self, pixels: Tensor) -> Tensor:
         """What the head sees: the backbone's own pooled output, or a projection of `statistics`."""
         return self._run_backbone(pixels) if self.projection is None else self.project(self.statistics(pixels))
 
     def project(self, statistics: Tensor) -> Tensor:
-        """The score of a closed-form model."""
+        """The scores of a closed-form model, one for each target."""
         assert self.projection
         # Not a matrix product, which bf16 and INT8 would round. The statistics differ in size a thousandfold.
         return (statistics[:, None] * self.projection.weight).sum(2) + self.projection.bias

@@ -71,14 +71,15 @@ class Ridge:
         weights = projection @ solution
         return Ridge(LinearScore(weights[:-1], weights[-1]), projection, coordinates, residuals, units)
 
-    def left_out(self, features: Tensor) -> Tensor:
-        """Score one row for each training image, such as that of its mirror, by the fit without that image's unit."""
+    def left_out(self, features: Tensor, units: np.ndarray | None = None) -> Tensor:
+        """Score each row by the fit without its unit. By default there is one row for each training image."""
         features = features.double()
         coordinates = torch.nn.functional.pad(features, (0, 1), value=1.0) @ self._projection
-        units = torch.tensor(np.unique(self._units, return_inverse=True)[1])
+        names, codes = np.unique(np.r_[self._units, self._units if units is None else units], return_inverse=True)
+        trained, asked = torch.tensor(codes).split([len(self._units), len(features)])
         pulls = self._coordinates * self._residuals[:, None]
-        pull_of_unit = torch.zeros(int(units.max()) + 1, pulls.shape[1], dtype=pulls.dtype).index_add_(0, units, pulls)
-        return features @ self.score.weights + self.score.bias - (coordinates * pull_of_unit[units]).sum(1)
+        pull_of_unit = torch.zeros(len(names), pulls.shape[1], dtype=pulls.dtype).index_add_(0, trained, pulls)
+        return features @ self.score.weights + self.score.bias - (coordinates * pull_of_unit[asked]).sum(1)
 
 
 def _left_out_errors(coordinates: Tensor, errors: Tensor, units: np.ndarray) -> Tensor:

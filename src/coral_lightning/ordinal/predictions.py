@@ -3,19 +3,21 @@
 It imports neither torch nor pandas, so that a server can do without them.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from coral_lightning.ordinal.operating_point import DECISIONS, OperatingPoint
 from coral_lightning.ordinal.scale import Scale
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # What the decoder computes, under the names that an ONNX file gives them.
-OUTPUTS = ("rank", "probabilities", "unfamiliar", "expected_error", "inconsistencies")
+OUTPUTS = ("rank", "probabilities", "unfamiliar", "expected_error", "inconsistencies", "distance")
 FACE_COLUMNS = ("face", "left", "top", "right", "bottom")
 
 
@@ -45,7 +47,7 @@ class Row(list):
 
 @dataclass(frozen=True)
 class Predictions:
-    """Arrays with one row for each image. Ranks are indices on `scale`, and None marks what the model does not give."""
+    """One target, with a row for each image or case. Ranks are indices on `scale`. None marks what is not given."""
 
     scale: Scale
     paths: np.ndarray
@@ -57,16 +59,21 @@ class Predictions:
     unfamiliar: np.ndarray | None = None
     expected_error: np.ndarray | None = None
     inconsistencies: np.ndarray | None = None
+    distance: np.ndarray | None = None  # from the training images; it is what makes an image unfamiliar
+    decisions: np.ndarray | None = None  # indices into `DECISIONS`
+    images: np.ndarray | None = None  # how many a case has; its path is that of the first
+    deciding: np.ndarray | None = None  # the path of the image that set a case's grade
+    target: str = ""
     attributes: dict[str, np.ndarray] = field(default_factory=dict)
 
     @staticmethod
-    def of(scale: Scale, outputs: Sequence[np.ndarray], has_flags: bool) -> "Predictions":
+    def of(target: str, scale: Scale, outputs: Mapping[str, np.ndarray], has_flags: bool) -> "Predictions":
         """From the arrays that `OUTPUTS` names, for images that have no names or labels yet."""
-        arrays = dict(zip(OUTPUTS, outputs, strict=True))
-        rank, flags = arrays.pop("rank"), arrays.pop("unfamiliar")
+        known: dict[str, Any] = {name: outputs.get(name) for name in OUTPUTS}
+        rank = known.pop("rank")
         blank, unknown = np.full(len(rank), "", dtype=object), np.full(len(rank), np.nan)
-        known: dict[str, Any] = arrays | {"unfamiliar": flags if has_flags else None}
-        return Predictions(scale, blank, unknown, rank, blank, **known)
+        known |= {} if has_flags else {"unfamiliar": None, "distance": None}
+        return Predictions(scale, blank, unknown, rank, blank, **known, target=target)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -94,7 +101,7 @@ class Predictions:
         arrays = {name: np.concatenate(found) for name, found in columns.items() if all(a is not None for a in found)}
         shared = [name for name in parts[0].attributes if all(name in part.attributes for part in parts)]
         attributes = {name: np.concatenate([part.attributes[name] for part in parts]) for name in shared}
-        joined = Predictions(parts[0].scale, **arrays, attributes=attributes)
+        joined = Predictions(parts[0].scale, **arrays, target=parts[0].target, attributes=attributes)
         return joined[np.argsort(joined.paths, kind="stable")]
 
     def on_scale(self, wider: Scale) -> "Predictions":
@@ -105,43 +112,42 @@ class Predictions:
         bounds = None if self.bounds is None else own[self.bounds]
         return replace(self, scale=wider, predicted=own[self.predicted], bounds=bounds, probabilities=probabilities)
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Row]:
-        """A row for each image with these columns. A column that is not known here is empty."""
-        cells = self._columns(with_probabilities=any(name.startswith("p_") for name in columns))
-        chosen = [cells.get(name, [None] * len(self)) for name in columns]
-        return (Row(dict(zip(columns, row, strict=True))) for row in zip(*chosen, strict=True))
+    @property
+    def labelled(self) -> "Predictions":
+        """The rows whose label is not blank."""
+        return self[~np.isnan(self.values)]
 
     def to_frame(self) -> "pd.DataFrame":
         """The columns of predictions.csv."""
-        import pandas as pd
+        return frame_of([self])
 
-        cells = self._columns(with_probabilities=True)
-        cells |= {"label": self.scale.labels_at(self.values), "deviation": self.errors.round(10).tolist()}
-        names = ["path", "label", "prediction", "lower", "upper", "deviation", "unfamiliar", "expected_error"]
-        columns: dict[str, Any] = {name: cells.get(name) for name in names}
-        columns |= {name: array for name, array in self.attributes.items() if name not in names}
-        columns |= {name: cells[name] for name in above_columns(self.scale) if name in cells}
-        return pd.DataFrame(columns | {"path": pd.Series(self.paths, dtype=object)})
-
-    def _columns(self, with_probabilities: bool) -> dict[str, list[Any]]:
+    def cells(self, with_probabilities: bool) -> dict[str, list[Any]]:
+        """What is known here, as columns of plain values. The columns of a named target have its name in front."""
         labels = self.scale.labels
-        cells = {name: array.tolist() for name, array in self.attributes.items()}
-        cells |= {"path": self.paths.tolist(), "prediction": labels(self.predicted), "error": [""] * len(self)}
+        own: dict[str, list[Any]] = {"prediction": labels(self.predicted)}
+        if not np.isnan(self.values).all():
+            deviations = [None if math.isnan(error) else error for error in self.errors.round(10).tolist()]
+            own |= {"label": self.scale.labels_at(self.values), "deviation": deviations}
         if self.bounds is not None:
-            cells["lower"], cells["upper"] = map(labels, self.bounds.T)
-        if self.unfamiliar is not None:
-            cells["unfamiliar"] = self.unfamiliar.tolist()
+            own["lower"], own["upper"] = map(labels, self.bounds.T)
         if self.expected_error is not None:
-            cells["expected_error"] = self.expected_error.astype(float).round(6).tolist()
+            own["expected_error"] = self.expected_error.astype(float).round(6).tolist()
+        if self.decisions is not None:
+            own["decision"] = [DECISIONS[index] for index in self.decisions.tolist()]
+        if self.deciding is not None:
+            own["deciding_image"] = self.deciding.tolist()
         if self.probabilities is not None and with_probabilities:
             shares = np.hstack([self.probabilities.astype(float).round(7), exceedance(self.probabilities)])
-            cells |= dict(zip(probability_columns(self.scale), shares.T.tolist(), strict=True))
-        return cells
+            own |= dict(zip(probability_columns(self.scale), shares.T.tolist(), strict=True))
+        shared = self.attributes | {"path": self.paths, "unfamiliar": self.unfamiliar, "images": self.images}
+        cells = {name: array.tolist() for name, array in shared.items() if array is not None}
+        return cells | {column_name(self.target, name): column for name, column in own.items()}
 
     @staticmethod
     def from_frame(frame: "pd.DataFrame", scale: Scale, groups: np.ndarray) -> "Predictions":
-        """From the text of predictions.csv, with the labels spelled as `scale` spells them."""
+        """From the text of one target's columns, with the labels spelled as `scale` spells them."""
         index = {str(rank): place for place, rank in enumerate(scale.ranks)}
+        are_words = not scale.is_numeric and frame["label"].isin(list(index)).all()  # a mean of words is a number
 
         def ranks(column: str) -> np.ndarray:
             return frame[column].map(index).to_numpy(np.int64)
@@ -156,7 +162,7 @@ class Predictions:
         return Predictions(
             scale,
             frame["path"].to_numpy(object),
-            frame["label"].to_numpy(np.float64) if scale.is_numeric else scale.values[ranks("label")],
+            scale.values[ranks("label")] if are_words else frame["label"].to_numpy(np.float64),
             ranks("prediction"),
             groups,
             bounds=np.stack([ranks("lower"), ranks("upper")], axis=1) if has("lower") else None,
@@ -166,7 +172,69 @@ class Predictions:
         )
 
 
-_ARRAYS = [part.name for part in fields(Predictions) if part.name not in ("scale", "attributes")]
+_ARRAYS = [part.name for part in fields(Predictions) if part.name not in ("scale", "target", "attributes")]
+
+
+def with_decisions(found: Predictions, point: OperatingPoint | None) -> Predictions:
+    """The predictions with their decisions, if there is an operating point."""
+    if point is None or found.probabilities is None:
+        return found
+    flags = np.zeros(len(found), dtype=bool) if found.unfamiliar is None else found.unfamiliar
+    return replace(found, decisions=point.decide(found.probabilities, flags))
+
+
+def column_name(target: str, column: str) -> str:
+    """The name of a target's column.
+
+    >>> column_name("kl", "lower"), column_name("", "lower")
+    ('kl_lower', 'lower')
+    """
+    return f"{target}_{column}" if target else column
+
+
+def cells_of(targets: Sequence[Predictions], with_probabilities: bool) -> dict[str, list[Any]]:
+    """The columns of all the targets of some images."""
+    return {name: column for part in targets for name, column in part.cells(with_probabilities).items()}
+
+
+def frame_of(targets: Sequence[Predictions]) -> "pd.DataFrame":
+    """The columns of predictions.csv."""
+    import pandas as pd
+
+    def named(*columns: str) -> list[str]:
+        return [column_name(part.target, column) for part in targets for column in columns]
+
+    cells = cells_of(targets, with_probabilities=True)
+    names = [
+        "path",
+        *named("label", "prediction", "lower", "upper", "deviation"),
+        "unfamiliar",
+        *named("expected_error"),
+    ]
+    above = [column_name(part.target, column) for part in targets for column in above_columns(part.scale)]
+    names += [
+        name
+        for name in [*named("decision", "deciding_image"), "images", *targets[0].attributes, *above]
+        if name in cells
+    ]
+    columns = {name: cells.get(name, [None] * len(targets[0])) for name in names}
+    # Any file name fits in an object, and a blank must not turn whole numbers into floats.
+    return pd.DataFrame(
+        {
+            name: pd.Series(column, dtype=object if name == "path" or None in column else None)
+            for name, column in columns.items()
+        }
+    )
+
+
+def first_places(names: np.ndarray) -> np.ndarray:
+    """For each entry, where its value first occurs. This is how a batch names its cases.
+
+    >>> first_places(np.array([7, 7, 3, 7])).tolist()
+    [0, 0, 2, 0]
+    """
+    _, firsts, codes = np.unique(names, return_index=True, return_inverse=True)
+    return firsts[codes]
 
 
 def above_columns(scale: Scale) -> list[str]:

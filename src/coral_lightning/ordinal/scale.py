@@ -62,13 +62,24 @@ class Scale:
     def labels(self, indices: np.ndarray) -> list[Label]:
         return [self.ranks[index] for index in indices.tolist()]
 
-    def labels_at(self, values: np.ndarray) -> list[Label]:
-        """The labels that values stand for. If some lie between the ranks, all stay numbers."""
-        indices = self.indices(values)
-        return self.labels(indices) if np.array_equal(self.values[indices], values) else values.tolist()
+    def labels_at(self, values: np.ndarray) -> list[Label | None]:
+        """The labels that values stand for, and None for NaN. If some lie between the ranks, all stay numbers."""
+        indices, is_blank = self.indices(values), np.isnan(values)
+        labels = self.labels(indices) if ((self.values[indices] == values) | is_blank).all() else values.tolist()
+        return [None if blank else label for label, blank in zip(labels, is_blank.tolist(), strict=True)]
 
     def including(self, values: np.ndarray, step: float | None = None) -> "Scale":
         """This scale, widened by numbers that another dataset brings, rounded to any `step`."""
         if not self.is_numeric:
             return self
+        values = values[~np.isnan(values)]
         return Scale.of_numbers(np.union1d(self.values, (step * (values / step).round()).round(10) if step else values))
+
+
+def describe_scales(scales: dict[str, Scale]) -> str:
+    """The scale of each target, in one line.
+
+    >>> describe_scales({"kl": Scale((0, 1, 2)), "pain": Scale(("no", "yes"))})
+    'kl: 0 to 2 (3 ranks); pain: no < yes'
+    """
+    return "; ".join(f"{name}: {scale}" if name else str(scale) for name, scale in scales.items())

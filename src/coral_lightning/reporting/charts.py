@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from coral_lightning.reporting.pages import data_uri
+from coral_lightning.data.images.encoding import data_uri
 
 Series = tuple[Any, Any]
 

@@ -1,9 +1,8 @@
 """Tables and curves that compare a folder of runs, as HTML, CSV and Markdown."""
 
-import re
 import statistics
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from coral_lightning.reporting.pages import render
 from coral_lightning.reporting.published import published_result
 from coral_lightning.reporting.studies import Study, find_studies, short_names
 from coral_lightning.reporting.summary import data_remarks, number, span
+from coral_lightning.reporting.tables import Table
 from coral_lightning.runs.directory import REPORT
 from coral_lightning.scoring.confidence import Subjects, too_few_subjects
 from coral_lightning.scoring.metrics import cumulative_score, mean_absolute_error
@@ -40,14 +40,6 @@ _DIFFERENCES_NOTE = (
 )
 
 
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    text_columns: int = 1
-    note: str = ""
-
-
 def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
     studies, left_out = find_studies(runs)
     folded = [study for study in studies if study.has_folds and study.predictions]
@@ -57,13 +49,20 @@ def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
     summaries = list(map(_summary, studies))
     suspects = evidence.suspects(folded)
     tables = [
-        _results_table(summaries),
+        *(
+            _results_table(title, [summaries[studies.index(study)] for study in alike])
+            for title, alike in _by_task(studies).items()
+        ),
         _differences_table(studies),
         _remarks_table(studies),
         Table(
             "Labels to check",
             ["Image", "Label", "Out-of-fold prediction", "Surprise"],
-            [list(map(str, row[:4])) for row in suspects.head(10).itertuples(index=False)],
+            suspects.reindex(columns=["path", "label", "prediction", "surprise"])
+            .head(10)
+            .astype(str)
+            .to_numpy()
+            .tolist(),
             note=f"{_SUSPECTS} ranks all the images; {_OUT_OF_FOLD} holds every prediction.",
         ),
         _seeds_table(studies),
@@ -85,7 +84,7 @@ def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
         Table("Runs that are not counted", ["Run", "Why"], [list(item) for item in left_out.items()], 2),
     ]
     tables = [table for table in tables if table.rows]
-    markdown = "\n".join(map(_markdown, tables))
+    markdown = "\n".join(f"## {table.title}\n\n{table.as_markdown()}" for table in tables)
     page = render("comparison.html", title="Comparison of runs", tables=tables, charts=_charts(studies))
     frames = {_SUMMARY: pd.DataFrame(summaries or {"name": []}, dtype=object)}
     if folded:
@@ -100,6 +99,23 @@ def write_comparison(runs: Path, output: Path, overwrite: bool = False) -> None:
         with guard.writing(output / name) as file:
             write_text(file, text)
     print(f"{markdown}\nReport: {output / REPORT}")
+
+
+def _by_task(studies: list[Study]) -> dict[str, list[Study]]:
+    """The studies that share their images and labels, under as much of a title as tells them from the others."""
+    tasks = list(dict.fromkeys(study.task for study in studies))
+    parts = [0, 2, 1, 3]  # the dataset and the target, and only then the digests of the images and of the labels
+    count = next(
+        count
+        for count in range(5)
+        if len({tuple(task[part] for part in parts[:count]) for task in tasks}) == len(tasks)
+    )
+    return {
+        ", ".join(filter(None, (task[part] for part in parts[:count]))): [
+            study for study in studies if study.task == task
+        ]
+        for task in tasks
+    }
 
 
 def _summary(study: Study) -> dict[str, Any]:
@@ -132,6 +148,7 @@ def _summary(study: Study) -> dict[str, Any]:
     return summary | {
         "subjects": subjects and subjects.count,
         "effective_subjects": subjects and subjects.effective_count,
+        "target": study.settings["target"],
     }
 
 
@@ -146,7 +163,7 @@ def _spread(summary: dict[str, Any], name: str) -> str:
     return number(mean) + ("" if sd is None else f" ± {sd:.3f}")
 
 
-def _results_table(summaries: list[dict[str, Any]]) -> Table:
+def _results_table(task: str, summaries: list[dict[str, Any]]) -> Table:
     header = ["Settings", "Runs", "Test images", "Validation MAE", "MAE", "95% confidence", "MAE, own rule", "RMSE"]
     header += ["Baseline MAE", "Published MAE", "Published RMSE"]
     rows = [
@@ -165,7 +182,9 @@ def _results_table(summaries: list[dict[str, Any]]) -> Table:
         for row in summaries
     ]
     width = len(header) if any(summary["published_mae"] for summary in summaries) else len(header) - 2
-    return Table("Test results", header[:width], [row[:width] for row in rows], note=_RESULTS_NOTE)
+    return Table(
+        "Test results" + f": {task}" * bool(task), header[:width], [row[:width] for row in rows], note=_RESULTS_NOTE
+    )
 
 
 def _differences_table(studies: list[Study]) -> Table:
@@ -218,10 +237,10 @@ def _remarks_table(studies: list[Study]) -> Table:
 
 
 def _charts(studies: list[Study]) -> list[Chart]:
-    """Each dataset has its own units, so it gets its own charts."""
+    """Each task has its own units, so it gets its own charts."""
     charts = []
-    for dataset in dict.fromkeys(study.settings["dataset.name"] for study in studies):
-        alike = [study for study in studies if study.settings["dataset.name"] == dataset]
+    for task, alike in _by_task(studies).items():
+        dataset = task or alike[0].settings["dataset.name"]
         members = dict(zip(short_names(alike), alike, strict=True))
         scores = {name: _cumulative_score(study) for name, study in members.items()}
         charts.append(line_chart(f"{dataset}: cumulative score", "error allowed", "share of test images", scores))
@@ -242,12 +261,3 @@ def _learning_curve(study: Study, key: str) -> Series:
     epochs = zip(*(member.metrics["training"]["history"] for member in study.members), strict=False)
     scored = [records for records in epochs if all(record[key] is not None for record in records)]
     return [records[0]["epoch"] for records in scored], [np.mean([one[key] for one in records]) for records in scored]
-
-
-def _markdown(table: Table) -> str:
-    def line(cells: list[str]) -> str:
-        return "| " + " | ".join(re.sub(r"([\\|<>\[\]`*&])", r"\\\1", " ".join(cell.split())) for cell in cells) + " |"
-
-    rule = "|" + "---|" * table.text_columns + "--:|" * (len(table.header) - table.text_columns)
-    note = [table.note, ""] if table.note else []
-    return "\n".join([f"## {table.title}", "", line(table.header), rule, *map(line, table.rows), "", *note])

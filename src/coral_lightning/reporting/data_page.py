@@ -8,9 +8,11 @@ from PIL import Image
 
 from coral_lightning.data.dataset import Dataset
 from coral_lightning.data.findings import summarise
+from coral_lightning.data.images.encoding import image_uri
 from coral_lightning.data.read.names import SPLITS
 from coral_lightning.errors import UserError
-from coral_lightning.reporting.pages import image_uri, render
+from coral_lightning.ordinal.scale import describe_scales
+from coral_lightning.reporting.pages import render
 from coral_lightning.reporting.summary import data_remarks
 from coral_lightning.system.files import write_text
 
@@ -21,8 +23,9 @@ def write_data_page(file: Path, dataset: Dataset | None, stop: UserError | None,
     """Write the page and print a summary. `stop` is the error that keeps the data from being trained on, if any."""
     facts: dict[str, Any] = {}
     if dataset:
-        summary, counts, scale = summarise(dataset), _counts(dataset), dataset.target.scale
-        shown = [["Rank", *SPLITS, "all"], *(counts if len(scale) <= _RANKS_PRINTED else counts[len(scale) :])]
+        summary, counts, scale = summarise(dataset), _counts(dataset), describe_scales(dataset.scales)
+        ranks = sum(map(len, dataset.scales.values()))
+        shown = [["Rank", *SPLITS, "all"], *(counts if ranks <= _RANKS_PRINTED else counts[ranks:])]
         lines = [f"{row[0][:20]:<20}" + "".join(f"{cell:>9}" for cell in row[1:]) for row in shown]
         print("\n".join([f"Scale: {scale}", "", *lines, "", *data_remarks(summary)[1:]]))
         conflicts = [[path, label] for labels in summary["conflicts"] for path, label in labels.items()]
@@ -44,9 +47,16 @@ def write_data_page(file: Path, dataset: Dataset | None, stop: UserError | None,
 
 
 def _counts(dataset: Dataset) -> list[list[str]]:
-    counts = np.stack([dataset.counts(split) for split in SPLITS], axis=1)
-    rows = dict(zip(map(str, dataset.target.scale.ranks), np.c_[counts, counts.sum(1)], strict=True))
-    totals = {"All images": np.r_[counts.sum(0), len(dataset)]}
+    rows: dict[str, np.ndarray] = {}
+    for number, (name, scale) in enumerate(dataset.scales.items()):
+        counts = np.stack([dataset.counts(split, number) for split in SPLITS], axis=1)
+        rows |= dict(zip((f"{name} {rank}".strip() for rank in scale.ranks), np.c_[counts, counts.sum(1)], strict=True))
+    counted = {"All cases": dataset.graded} if dataset.has_cases else {}
+    sizes = {
+        name: [len(rows_in(split)) for split in SPLITS]
+        for name, rows_in in (counted | {"All images": dataset.rows}).items()
+    }
+    totals = {name: np.r_[parts, sum(parts)] for name, parts in sizes.items()}
     if (codes := dataset.subjects.codes).max() >= 0:
         parts = [*(codes[dataset.rows(split)] for split in SPLITS), codes]
         totals["Subjects"] = np.array([len(np.unique(part[part >= 0])) for part in parts])

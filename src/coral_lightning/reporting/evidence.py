@@ -11,9 +11,8 @@ import pandas as pd
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.reporting.studies import Study, short_names
-from coral_lightning.scoring.confidence import Subjects, too_few_subjects
 from coral_lightning.scoring.decisions import label_surprise
-from coral_lightning.scoring.metrics import usual_step
+from coral_lightning.scoring.differences import judge_difference
 
 _MOST_FOR_ALL_PAIRS = 6
 
@@ -45,17 +44,8 @@ def paired_differences(studies: list[Study]) -> list[Difference]:
         ]
         for first, second in pairs:
             gaps = (fair[second]["error"] - fair[first]["error"]).to_numpy()
-            subjects, step = Subjects(fair[first]["group"].to_numpy(object)), usual_step(alike[first].scale)
-            interval, strict = (subjects.difference_interval(gaps, step, 1 - 0.05 / count) for count in (1, len(pairs)))
-            better = names[first if gaps.mean() > 0 else second]
-            if interval is None or strict is None:
-                verdict = f"No verdict is possible with {too_few_subjects(subjects.count, subjects.effective_count)}."
-            elif interval[0] <= 0 <= interval[1]:
-                verdict = "No difference is shown: the gap is within noise."
-            elif strict[0] <= 0 <= strict[1]:
-                verdict = f"{better} may be better, but among {len(pairs)} comparisons this could be chance."
-            else:
-                verdict = f"{better} is better, beyond the noise of the test images."
+            groups, scale = fair[first]["group"].to_numpy(object), alike[first].scale
+            interval, verdict = judge_difference(gaps, groups, scale, (names[second], names[first]), len(pairs))
             own_gap = own[second]["error"].mean() - own[first]["error"].mean()
             differences.append(Difference(names[first], names[second], gaps.mean(), interval, own_gap, verdict))
     return differences
@@ -78,12 +68,16 @@ def suspects(studies: list[Study]) -> pd.DataFrame:
     for study in studies:
         for part in study.predictions.values():
             if part.probabilities is not None:
-                datasets.setdefault((study.settings["images"], part.scale), []).append(part)
+                datasets.setdefault(
+                    (study.settings["images"], study.members[0].target, study.settings["target"], part.scale), []
+                ).append(part)
     frames = []
-    for mean in map(_mean_distribution, datasets.values()):
+    for (_, target, *_), parts in datasets.items():
+        mean = _mean_distribution(parts)
         assert mean.probabilities is not None
         frame = mean.to_frame()[["path", "label", "prediction"]].assign(surprise=label_surprise(mean).round(4))
         frame["p_label"] = mean.probabilities[range(len(mean)), mean.true].round(4)
+        frame = frame.assign(target=target) if target else frame
         frames.append(frame.sort_values("surprise", ascending=False, kind="stable"))
     return pd.concat(frames) if frames else pd.DataFrame(columns=["path", "label", "prediction", "surprise"])
 
@@ -102,5 +96,7 @@ def _on_the_same_images(studies: list[Study]) -> Iterator[list[Study]]:
     alike: dict[tuple, list[Study]] = {}
     for study in (study for study in studies if study.predictions):
         table = image_errors(study.predictions)
-        alike.setdefault((study.settings["dataset.name"], tuple(table.index), tuple(table["value"])), []).append(study)
+        alike.setdefault(
+            (study.settings["dataset.name"], study.settings["target"], tuple(table.index), tuple(table["value"])), []
+        ).append(study)
     return (members for members in alike.values() if len(members) > 1)

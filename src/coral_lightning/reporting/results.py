@@ -1,23 +1,17 @@
 """The results of one run or evaluation: its files, its page and its summary."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from coral_lightning.ordinal.predictions import Predictions, exceedance
+from coral_lightning.ordinal.predictions import Predictions, exceedance, frame_of
 from coral_lightning.ordinal.scale import Scale
+from coral_lightning.reporting import summary, tables
 from coral_lightning.reporting.charts import Chart, confusion_chart, line_chart
 from coral_lightning.reporting.pages import render
-from coral_lightning.reporting.summary import (
-    baseline_remark,
-    data_remarks,
-    headline,
-    terminal_summary,
-    training_remark,
-    warnings_of,
-)
-from coral_lightning.runs.directory import REPORT, RunDirectory
+from coral_lightning.reporting.terminal import terminal_summary
+from coral_lightning.runs.directory import REPORT, RunDirectory, sections
 from coral_lightning.scoring import decisions
 from coral_lightning.scoring.metrics import confusion
 from coral_lightning.system.files import Writing, replacing
@@ -25,37 +19,50 @@ from coral_lightning.system.files import Writing, replacing
 _MOST_CURVES = 6
 
 
+class Section(NamedTuple):
+    """What the page shows of one target."""
+
+    name: str
+    scale: Scale
+    test: dict[str, Any]
+    error_charts: list[Chart]
+    decision_charts: list[Chart]
+
+
 def publish(
     run: RunDirectory,
-    predictions: Predictions,
+    predictions: Sequence[Predictions],
     metrics: dict[str, Any],
     command: str,
     pictures: Sequence[Any] = (),
     writing: Writing = replacing,
 ) -> None:
-    """The page holds no image but `pictures`, because pages get shared."""
-    test, leaks = metrics["test"], metrics["data"]["leaks"]
+    """Write the results for the `predictions` of each target.
+
+    The page holds no image but `pictures`, as it gets shared.
+    """
+    leaks, scores = metrics["data"]["leaks"], sections(metrics["test"])
+    parts = [(part.labelled, scores[part.target]) for part in predictions]
+    scales = {target["name"]: Scale(tuple(target["ranks"])) for target in metrics["model"]["targets"]}
     page = render(
         "run.html",
         title=metrics["model"]["name"],
-        scale=Scale(tuple(metrics["model"]["ranks"])),
-        test=test,
-        rank_rows=[(row["rank"], row) for row in test["by_rank"]],
+        whole=metrics["test"],
+        sections=[
+            Section(part.target, scales[part.target], own, _error_charts(own, part), _decision_charts(part))
+            for part, own in parts
+        ],
         training=metrics.get("training"),
-        training_remark=training_remark,
-        headline=headline(test),
-        baseline=baseline_remark(test),
-        warnings=warnings_of(test),
-        remarks=data_remarks(metrics["data"]),
+        words=summary,
+        tables=tables,
+        remarks=summary.data_remarks(metrics["data"]),
         leak_free=bool(leaks) and not any(any(leak.values()) for leak in leaks.values()),
         subjects_checked=bool(leaks) and leaks["test"]["same_group"] is not None,
-        error_charts=_error_charts(test, predictions),
-        decision_charts=_decision_charts(predictions),
         training_charts=_training_charts(metrics),
         pictures=pictures,
         command=command,
     )
-    run.write_results(predictions.to_frame(), page, metrics, writing)
+    run.write_results(frame_of(predictions), page, metrics, writing)
     print(f"{terminal_summary(metrics)}\nResults: {run.path}\nReport:  {run.path / REPORT}", flush=True)
 
 
@@ -112,9 +119,10 @@ def _training_charts(metrics: dict[str, Any]) -> list[Chart]:
         epochs, losses, errors = ([record[key] for record in history] for key in ("epoch", "train_loss", "val_mae"))
         charts.append(line_chart("Training loss", "epoch", "loss", {"loss": (epochs, losses)}))
         if metrics["val"]["n"]:
-            baseline = ("baseline", metrics["val"]["baseline_mae"])
+            baseline = ("baseline", metrics["val"]["baseline_mae"]) if len(model["targets"]) == 1 else None
             charts.append(line_chart("Validation error", "epoch", "MAE", {"model": (epochs, errors)}, baseline))
-    if series := {f"model {number}": (range(len(cuts)), cuts) for number, cuts in enumerate(model["thresholds"], 1)}:
+    series = {f"model {number}": (range(len(cuts)), cuts) for number, cuts in enumerate(model["thresholds"], 1)}
+    if series and len(model["targets"]) == 1:
         charts.append(
             line_chart("Learned thresholds", "rank", "score needed to exceed it", series, ranks=model["ranks"][:-1])
         )

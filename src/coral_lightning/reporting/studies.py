@@ -14,7 +14,7 @@ from coral_lightning.errors import UserError
 from coral_lightning.ordinal.costs import named_cost
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
-from coral_lightning.runs.directory import PREDICTIONS, TABLE, RunDirectory, find_runs
+from coral_lightning.runs.directory import PREDICTIONS, TABLE, RunDirectory, find_runs, sections
 from coral_lightning.scoring.metrics import headline_metrics
 
 _NO_EFFECT = ("seed", "command", "resume", "logger", "embed_images", "overwrite", "seconds_between_saves", "reasons")
@@ -28,9 +28,10 @@ class Member:
     metrics: dict[str, Any]
     seed: int
     fold: int | None
+    target: str  # `metrics` holds the scores of this one
 
 
-@dataclass
+@dataclass(eq=False)
 class Study:
     settings: dict[str, Any]  # dotted keys
     members: list[Member] = field(default_factory=list)
@@ -48,6 +49,11 @@ class Study:
     def scale(self) -> Scale:
         return Scale(tuple(self.members[0].metrics["test"]["ranks"]))
 
+    @property
+    def task(self) -> tuple[Any, ...]:
+        """Studies can be ranked against each other only if they share this."""
+        return (*(self.settings[key] for key in ("dataset.name", "images", "target", "labels")),)
+
     def missing_folds(self, seed: int) -> list[int]:
         present = {member.fold for member in self.members if member.seed == seed}
         return [fold for fold in range(self.settings["dataset.folds"]) if fold not in present and self.has_folds]
@@ -59,7 +65,7 @@ class Study:
             return {}
 
         def read(member: Member) -> Predictions:
-            part = member.run.read_predictions()
+            part = member.run.read_predictions(member.target)
             return replace(part, attributes={"fold": np.full(len(part), member.fold)})
 
         return {
@@ -94,7 +100,7 @@ class Study:
 
 
 def find_studies(folder: Path) -> tuple[list[Study], dict[str, str]]:
-    """The studies, each dataset's in the order of their validation MAE; and why each other run is not counted."""
+    """The studies, each task's in the order of their validation MAE; and why each other run is not counted."""
     runs = find_runs(folder)
     if not runs:
         raise UserError(f"There are no runs under {folder}. Give runs= a sweep's folder, such as outputs.")
@@ -111,18 +117,19 @@ def find_studies(folder: Path) -> tuple[list[Study], dict[str, str]]:
         except (UserError, TypeError) as damage:
             left_out[name] = str(damage)
             continue
-        member = Member(run, metrics, config["seed"], config["dataset"]["fold"])
-        settings = _identity(config, member)
-        study = studies.setdefault(json.dumps(settings, sort_keys=True), Study(settings))
-        if any((other.seed, other.fold) == (member.seed, member.fold) for other in study.members):
-            left_out[name] = f"repeats the settings and the seed ({member.seed}) of a run that is counted"
-        else:
-            study.members.append(member)
+        for target, test in sections(metrics["test"]).items():
+            scores = {"test": test, "val": sections(metrics["val"]).get(target, {"n": 0})}
+            member = Member(run, metrics | scores, config["seed"], config["dataset"]["fold"], target)
+            settings = _identity(config, member)
+            study = studies.setdefault(json.dumps(settings, sort_keys=True), Study(settings))
+            if any((other.seed, other.fold) == (member.seed, member.fold) for other in study.members):
+                left_out[name] = f"repeats the settings and the seed ({member.seed}) of a run that is counted"
+            else:
+                study.members.append(member)
     ranked = sorted(
         studies.values(),
         key=lambda study: (
-            study.settings["dataset.name"],
-            study.settings["images"],
+            study.task,
             study.validation_mae is None,
             study.validation_mae,
         ),
@@ -140,10 +147,16 @@ def _identity(config: dict[str, Any], member: Member) -> dict[str, Any]:
     settings |= dict.fromkeys(_SET_BY_A_BUDGET) if config["time_budget"] else {}
     settings |= dict.fromkeys(config["reasons"], "auto")  # each fold surveys its own training images
     pixels = "" if "image_size" in config["reasons"] else pixels
-    return settings | {
-        "images": paths[:6],
-        "data": labels[:6] + pixels[:6] + (split[:6] if member.fold is None else ""),
-    }
+    column = "" if config["dataset"]["label_column"] == "label" else str(config["dataset"]["label_column"])
+    return (
+        {"target": (member.target or column).casefold()}
+        | settings
+        | {
+            "images": paths[:6],
+            "labels": member.metrics["data"].get("target_fingerprints", {}).get(member.target, labels)[:6],
+            "data": pixels[:6] + (split[:6] if member.fold is None else ""),
+        }
+    )
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -161,7 +174,7 @@ def _name(studies: list[Study]) -> None:
         return len({repr([study.settings.get(key) for key in keys]) for study in studies})
 
     chosen = list(_ALWAYS_NAMED)
-    for key in dict.fromkeys(["recipe", *(key for study in studies for key in study.settings)]):
+    for key in dict.fromkeys(["target", "recipe", *(key for study in studies for key in study.settings)]):
         if distinct([*chosen, key]) > distinct(chosen):
             chosen.append(key)
     for study in studies:

@@ -1,8 +1,10 @@
 """A run's results in words and rows, shared by the terminal and the page."""
 
+from itertools import chain
 from typing import Any
 
 from coral_lightning.errors import listing
+from coral_lightning.runs.directory import sections
 from coral_lightning.scoring.confidence import too_few_subjects
 from coral_lightning.scoring.scores import NO_BETTER
 
@@ -82,6 +84,7 @@ def data_remarks(data: dict[str, Any]) -> list[str]:
 
 
 def warnings_of(test: dict[str, Any]) -> list[str]:
+    """The warnings about one target's scores."""
     counted = {
         "trained_on": "were trained on, which flatters these scores",
         "validated_on": "were used to choose the epoch and calibrate the intervals",
@@ -91,6 +94,12 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
     if unseen := test.get("unseen"):
         clean = f"On the {unseen['n']:,} test images that do not leak, the MAE is {number(unseen.get('mae'))}."
         found.append(f"Leaks flatter these scores. {clean if unseen['n'] else 'Every test image leaks.'}")
+    decision = test.get("decision", {"promised": {}})
+    for name, promised in decision["promised"].items():
+        if promised and decision["ci"][name] and decision["ci"][name][1] < promised:
+            found.append(
+                f"The {name} is below what was promised, so these images differ from those that set it. Run calibrate."
+            )
     if test["ci"]["mae"] is None:
         reason = too_few_subjects(test["subjects"], test["effective_subjects"])
         found.append(f"No confidence interval is given, because the test set has {reason}.")
@@ -99,6 +108,19 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
             f"{share:.0%} of the images are unlike the training images, so their intervals span the whole scale."
         )
     return test["warnings"] + found
+
+
+def all_warnings(whole: dict[str, Any]) -> list[str]:
+    """The warnings about every target. One that concerns only some of them names those."""
+    by_target = {
+        name: warnings_of(test | {key: whole[key] for key in ("trained_on", "validated_on") if key in whole})
+        for name, test in sections(whole).items()
+    }
+    found = []
+    for warning in dict.fromkeys(chain(*by_target.values())):
+        names = [name for name, own in by_target.items() if warning in own]
+        found.append(warning if len(names) == len(by_target) else f"For {', '.join(names)}: {warning}")
+    return found
 
 
 def likely_cause(test: dict[str, Any], training: dict[str, Any], is_pretrained: bool) -> list[str]:
@@ -148,18 +170,17 @@ def training_remark(training: dict[str, Any]) -> str:
     return f"The head was fitted in closed form, and calibrated on {basis}."
 
 
-def terminal_summary(metrics: dict[str, Any]) -> str:
-    test = metrics["test"]
-    rows = [(f"Test, {test['n']:,} images", "model", "95% confidence", "baseline"), *headline(test)]
-    lines = ["", *(f"{name:<28}{ours:>8}{interval:>19}{other:>10}".rstrip() for name, ours, interval, other in rows)]
-    lines.append(baseline_remark(test))
-    for name, parts in test["by"].items():
-        shown = [f"{value} {scores['mae']:.2f} (n={scores['n']:,})" for value, scores in parts.items()]
-        lines.append(f"MAE by {name}: {', '.join(shown[:12])}{', ...' if len(shown) > 12 else ''}")
-    if training := metrics.get("training"):
-        lines.append(training_remark(training))
-        if "repeat" in training:
-            lines.append(f"To repeat this run on any machine, replace time_budget by:\n  {training['repeat']}")
-    lines += [remark.partition(":\n")[0] if training else remark for remark in data_remarks(metrics["data"])[1:]]
-    lines += [f"WARNING: {warning}" for warning in warnings_of(test)]
-    return "\n".join(lines)
+def scored_set(whole: dict[str, Any]) -> str:
+    """Which images were scored, as the start of a heading."""
+    return {"test": "Test", "val": "Validation", "train": "Training", "all": "Whole dataset"}[
+        whole.get("split", "test")
+    ]
+
+
+def decision_remark(decision: dict[str, Any]) -> str:
+    promises = [f"a {name} of {share:.1%}".replace(".0%", "%") for name, share in decision["promised"].items() if share]
+    return (
+        f"The decision is whether the grade is {decision['at_least']} or higher, and was set for "
+        f"{' and '.join(promises)}. "
+        "A referred image goes to a person, so it counts as neither missed nor a false alarm."
+    )

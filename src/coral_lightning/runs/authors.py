@@ -11,7 +11,7 @@ from coral_lightning.data.read.face_sets import FACE_SETS
 from coral_lightning.errors import UserError
 from coral_lightning.model.model import Model
 from coral_lightning.model.network import OrdinalNetwork
-from coral_lightning.model.spec import Architecture, ModelSpec
+from coral_lightning.model.spec import Architecture, ModelSpec, TargetSpec
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.checkpoint import read_tensors
 from coral_lightning.settings import DatasetSettings
@@ -43,5 +43,7 @@ def from_authors(file: Path, dataset: DatasetSettings) -> Model:
         network.backbone.load_state_dict(content)
     except RuntimeError as error:
         raise UserError(f"{file} is not the authors' ResNet-34: {str(error)[:300]}") from error
-    spec = ModelSpec(architecture, scale, preprocessing_for(dataset, _IMAGE_SIZE), framing=dataset.framing)
+    spec = ModelSpec(
+        architecture, (TargetSpec("", scale),), preprocessing_for(dataset, _IMAGE_SIZE), framing=dataset.framing
+    )
     return Model(spec, network.eval(), Provenance(asdict(dataset)))

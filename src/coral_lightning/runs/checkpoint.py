@@ -10,8 +10,9 @@ from torch import Tensor
 
 from coral_lightning.data.provenance import Provenance
 from coral_lightning.errors import UserError
+from coral_lightning.model.calibration.intervals import Intervals
 from coral_lightning.model.calibration.unfamiliar import UnfamiliarCheck
-from coral_lightning.model.model import Calibration, Model, Validation
+from coral_lightning.model.model import Calibration, Model, TargetCalibration, Validation
 from coral_lightning.model.network import restore_network
 from coral_lightning.model.spec import ModelSpec
 from coral_lightning.runs.directory import BEST
@@ -24,19 +25,23 @@ FORMAT = "coral_lightning"
 
 def pack(model: Model) -> dict[str, Any]:
     """The content of a checkpoint. It holds no path of the user's machine."""
-    provenance, calibration = vars(model.provenance.without_locations()).items(), model.calibration
-    validation = calibration.validation and calibration.validation._asdict()
+    calibration = model.calibration
+    targets = [
+        {
+            "validation": part.validation and part.validation._asdict(),
+            "refitted": part.refitted,
+            "site_intervals": part.site_intervals and _with_tensors(vars(part.site_intervals)),
+        }
+        for part in calibration.targets
+    ]
+    unfamiliar = calibration.unfamiliar and dict(vars(calibration.unfamiliar))
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "spec": model.spec.to_dict(),
         "weights": model.network.state_dict(),
-        "provenance": {name: torch.tensor(part) if isinstance(part, np.ndarray) else part for name, part in provenance},
-        "calibration": {
-            "targets": [{"validation": validation, "refitted": calibration.refitted}],
-            "left_out": calibration.left_out,
-            "unfamiliar": calibration.unfamiliar and dict(vars(calibration.unfamiliar)),
-        },
+        "provenance": _with_tensors(vars(model.provenance.without_locations())),
+        "calibration": {"targets": targets, "left_out": calibration.left_out, "unfamiliar": unfamiliar},
         "selection": {"epoch": model.epoch, "val_mae": model.val_mae},
     }
 
@@ -44,20 +49,32 @@ def pack(model: Model) -> dict[str, Any]:
 def unpack(content: dict[str, Any], file: Path) -> Model:
     """The reverse of `pack`. `file` is where the content came from."""
     try:
-        spec, stored = ModelSpec.from_dict(content["spec"]), content["provenance"].items()
-        provenance: Any = {name: part.numpy() if isinstance(part, Tensor) else part for name, part in stored}
-        (target,), unfamiliar = content["calibration"]["targets"], content["calibration"]["unfamiliar"]
-        validation = target["validation"] and Validation(**target["validation"])
-        checks = unfamiliar and UnfamiliarCheck(**unfamiliar), target["refitted"], content["calibration"]["left_out"]
+        spec, stored = ModelSpec.from_dict(content["spec"]), content["calibration"]
+        targets = tuple(
+            TargetCalibration(
+                part["validation"] and Validation(**part["validation"]),
+                part["refitted"],
+                part["site_intervals"] and Intervals(**_with_arrays(part["site_intervals"])),
+            )
+            for part in stored["targets"]
+        )
         return Model(
             spec,
             restore_network(spec.architecture, content["weights"]).eval(),
-            with_location(Provenance(**provenance), file),
-            Calibration(validation, *checks),
+            with_location(Provenance(**_with_arrays(content["provenance"])), file),
+            Calibration(targets, stored["unfamiliar"] and UnfamiliarCheck(**stored["unfamiliar"]), stored["left_out"]),
             **content["selection"],
         )
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(f"{file} is incomplete, or its weights do not fit the installed timm: {error}") from error
+
+
+def _with_tensors(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: torch.tensor(part) if isinstance(part, np.ndarray) else part for name, part in parts.items()}
+
+
+def _with_arrays(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: part.numpy() if isinstance(part, Tensor) else part for name, part in parts.items()}
 
 
 def write_checkpoint(content: dict[str, Any], file: Path) -> None:

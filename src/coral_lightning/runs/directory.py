@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 BEST, LAST = "best.ckpt", "last.ckpt"
 CONFIG, SPLITS, ERROR = "config.yaml", "splits.csv", "error.txt"
 PREDICTIONS, REPORT, METRICS = "predictions.csv", "report.html", "metrics.json"
+VAL_PREDICTIONS, MODEL_CARD = "val_predictions.csv", "model-card.md"
 TABLE = "data.jsonl"  # the rows of a DataFrame
 RESULT_FILES = (PREDICTIONS, REPORT, METRICS)
-RUN_FILES = (CONFIG, TABLE, ERROR, SPLITS, BEST, LAST, *RESULT_FILES)
+RUN_FILES = (CONFIG, TABLE, ERROR, SPLITS, BEST, LAST, VAL_PREDICTIONS, MODEL_CARD, *RESULT_FILES)
 
 
 @dataclass(frozen=True)
@@ -112,20 +113,30 @@ class RunDirectory:
         with (self.path / SPLITS).open(encoding="utf-8", newline="") as stream:
             return list(csv.DictReader(stream))
 
-    def read_predictions(self) -> "Predictions":
+    def read_predictions(self, target: str = "") -> "Predictions":
+        """The labelled test predictions of one target."""
         import pandas as pd
 
-        from coral_lightning.ordinal.predictions import Predictions
+        from coral_lightning.ordinal.predictions import Predictions, above_columns, column_name
         from coral_lightning.ordinal.scale import Scale
 
-        scale = Scale(tuple(self.read_metrics()["test"]["ranks"]))
-        frame = pd.read_csv(self.path / PREDICTIONS, dtype=str, keep_default_na=False)
+        scores = sections(self.read_metrics()["test"])[target]
+        scale, frame = (
+            Scale(tuple(scores["ranks"])),
+            pd.read_csv(self.path / PREDICTIONS, dtype=str, keep_default_na=False),
+        )
+        own = ["label", "prediction", "lower", "upper", "expected_error", *above_columns(scale)]
+        names = {as_written(column_name(target, name), "label"): name for name in own} | {
+            name: name for name in ("path", "unfamiliar")
+        }
+        frame = frame[[name for name in frame if name in names]].rename(columns=names)
         labels = {as_written(rank, "label"): str(rank) for rank in scale.ranks}
         frame = frame.replace(dict.fromkeys(["label", "prediction", "lower", "upper"], labels))
         groups = {row["path"]: row["group"] for row in self.read_splits()}
         with suppress(ValueError, KeyError):
+            frame = frame[frame["label"] != ""]
             found = Predictions.from_frame(frame, scale, frame["path"].map(groups).fillna("").to_numpy(object))
-            if abs(abs(found.errors).mean() - self.read_metrics()["test"]["mae"]) < 1e-6:
+            if abs(abs(found.errors).mean() - scores["mae"]) < 1e-6:
                 return found
         raise UserError(f"{self.path / PREDICTIONS} was edited, so it no longer shows the model. Move it away.")
 
@@ -156,6 +167,11 @@ class RunDirectory:
     def read_error(self) -> str | None:
         file = self.path / ERROR
         return file.read_text(encoding="utf-8").strip() if file.exists() else None
+
+
+def sections(scores: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The scores of each target in the part `test` or `val` of metrics.json. A single target has the name ""."""
+    return scores.get("targets") or {"": scores}
 
 
 def find_runs(folder: Path) -> list[RunDirectory]:

@@ -28,9 +28,10 @@ def migrate_onnx_description(content: dict[str, Any], file: object) -> dict[str,
 
     scores = content["calibration"]
     return content | {
+        "validation_maes": [None],
         "specs": list(map(_spec_from_2, content["specs"])),
         "provenances": list(map(_provenance_from_2, content["provenances"])),
-        "intervals": scores and scores | {"subjects": np.arange(len(scores["scores"]))},
+        "intervals": [scores and scores | {"subjects": np.arange(len(scores["scores"]))}],
     }
 
 
@@ -91,7 +92,7 @@ def _checkpoint_from_2(content: dict[str, Any]) -> dict[str, Any]:
     validation = content.pop("validation")
     if validation:
         validation["subjects"] = torch.arange(len(validation["values"]))
-    target = {"validation": validation, "refitted": content["selection"].pop("refitted")}
+    target = {"validation": validation, "refitted": content["selection"].pop("refitted"), "site_intervals": None}
     calibration = {"targets": [target], "left_out": False, "unfamiliar": content.pop("familiarity")}
     parts = {"spec": _spec_from_2(content["spec"]), "provenance": _provenance_from_2(content["provenance"])}
     return content | parts | {"format_version": 3, "calibration": calibration}
@@ -99,13 +100,15 @@ def _checkpoint_from_2(content: dict[str, Any]) -> dict[str, Any]:
 
 def _spec_from_2(spec: dict[str, Any]) -> dict[str, Any]:
     network, steps = spec["architecture"], spec["preprocessing"]
-    target = {"name": "", "ranks": spec["scale"], "head": network["head"], "ordered": network["ordered"]}
+    target = {"name": "", "ranks": spec["scale"], "adjustment": None, "operating_point": None}
     return {
         "backbone": {"name": network["backbone"], "stages": network.get("stages"), "normalize": network["normalize"]}
         | {"pooling": "last"},
         "preprocessing": EARLIER_PREPROCESSING | steps | {"size": [steps["size"]] * 2, "stored": [steps["stored"]] * 2},
         "targets": [target | {"cost": spec["cost"], "decoding": spec["decoding"]}],
+        "head": {"name": network["head"], "ordered": network["ordered"]},
         "combine": None,
+        "unfamiliar_limit": 1.0,
         "framing": spec["framing"],
     }
 
@@ -117,4 +120,5 @@ def _provenance_from_2(provenance: dict[str, Any]) -> dict[str, Any]:
     from coral_lightning.system.digests import secret_digests, secret_id
 
     names = {name: secret_digests(np.asarray(provenance.get(name, []))) for name in _NAME_DIGESTS}
-    return provenance | names | {"key_id": secret_id()}
+    counts = provenance.pop("training_counts", None)
+    return provenance | names | {"key_id": secret_id(), "rank_counts": [counts] if counts else []}

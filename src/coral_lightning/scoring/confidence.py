@@ -46,10 +46,15 @@ class Subjects:
     """
 
     def __init__(self, groups: np.ndarray) -> None:
-        self._indices = pd.factorize(np.where(groups == "", np.arange(len(groups)), groups))[0]
+        is_alone = groups == "" if groups.dtype.kind != "i" else False
+        self._indices = pd.factorize(np.where(is_alone, np.arange(len(groups)), groups))[0]
         sizes = np.bincount(self._indices)
         self.count = len(sizes)
         self.effective_count = float(sizes.sum() ** 2 / (sizes**2).sum())
+
+    def among(self, chosen: np.ndarray) -> "Subjects":
+        """The subjects of some of the images."""
+        return Subjects(self._indices[chosen])
 
     def interval(self, mean: Mean, level: float = 0.95) -> list[float] | None:
         """Return the lower and the upper confidence limit, or None if there are too few subjects."""

@@ -4,6 +4,7 @@ Each headline metric comes from a weighted mean over the images, so one method g
 """
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def _means(predictions: Predictions) -> dict[str, Mean]:
         "macro_mae": absolute._replace(weights=1 / np.bincount(true)[true]),
     }
     if min(true.min(), predicted.min()) < max(true.max(), predicted.max()):
-        means["kappa"] = _relative_disagreement(true, predicted)
+        means["kappa"] = _kappa_disagreement(true, predicted)
     if predictions.bounds is not None:
         lower, upper = predictions.bounds.T
         means["coverage"] = Mean(1.0 * ((lower <= true) & (true <= upper)), (0, 1), (0, 1))
@@ -63,12 +64,16 @@ def _means(predictions: Predictions) -> dict[str, Mean]:
     return means
 
 
-def _relative_disagreement(true: np.ndarray, predicted: np.ndarray) -> Mean:
+def _kappa_disagreement(true: np.ndarray, predicted: np.ndarray) -> Mean:
     """Return one minus quadratic kappa. It counts steps on the whole scale, so an absent rank still adds distance."""
     by_chance = true.var() + predicted.var() + (true.mean() - predicted.mean()) ** 2
-    disagreements = (true - predicted) ** 2 / by_chance
-    # Each image also moves the disagreement expected by chance. The second term carries that effect and sums to zero.
     spreads = ((true - predicted.mean()) ** 2 + (predicted - true.mean()) ** 2) / by_chance
+    return relative_disagreement((true - predicted) ** 2 / by_chance, spreads)
+
+
+def relative_disagreement(disagreements: np.ndarray, spreads: np.ndarray) -> Mean:
+    """Return one minus kappa, from each image's disagreement and its distance from the middle, relative to chance."""
+    # Each image also moves the disagreement expected by chance. The second term carries that effect and sums to zero.
     values = disagreements - disagreements.mean() * (spreads - spreads.mean())
     # A subject of a rare, outlying rank moves kappa the most, whether the model gets it right or wrong.
     leverage = np.average(spreads, weights=spreads)
@@ -81,6 +86,19 @@ def breakdown(predictions: Predictions, keys: np.ndarray) -> dict[Any, dict[str,
     means = means.assign(n=pd.Series(keys).value_counts(), rmse=means["rmse"] ** 0.5)
     shown = ["n", "mae", "rmse", "bias", "accuracy", "coverage", "mean_width"]
     return {key: {name: row.get(name) for name in shown} for key, row in means.to_dict("index").items()}
+
+
+def subgroup_metrics(predictions: Predictions, keys: np.ndarray) -> dict[Any, dict[str, Any]]:
+    """Return the `breakdown` with confidence intervals. Ranges of numbers come in their order."""
+    found, places = breakdown(predictions, keys), pd.Series(keys).groupby(keys).indices
+    order = sorted(
+        found, key=lambda key: float(first[0]) if (first := re.match(r"-?\d+(\.\d+)?", str(key))) else math.inf
+    )
+    intervals = {key: confidence_intervals(predictions[places[key]]) for key in found}
+    return {
+        key: found[key] | {"ci": {name: intervals[key].get(name) for name in ("mae", "bias", "accuracy", "coverage")}}
+        for key in order
+    }
 
 
 def usual_step(scale: Scale) -> float:

@@ -15,7 +15,13 @@ from coral_lightning.scoring.metrics import mean_of
 NO_BETTER = "no better than the baseline"
 
 
-def score(predictions: Predictions, training_counts: np.ndarray, cost: np.ndarray, cost_name: str) -> dict[str, Any]:
+def score(
+    predictions: Predictions,
+    training_counts: np.ndarray,
+    cost: np.ndarray,
+    cost_name: str,
+    prevalence: float | None = None,
+) -> dict[str, Any]:
     """`training_counts` and `cost` are on the predictions' scale. A cost that is not known there is NaN."""
     scale, true = predictions.scale, predictions.true
     constants = best_constants(scale.values, training_counts)
@@ -46,13 +52,14 @@ def score(predictions: Predictions, training_counts: np.ndarray, cost: np.ndarra
         "warnings": _signs_of_a_useless_model(predictions, baselines["mae"], subjects),
         "ranks": list(scale.ranks),
         "cumulative_score": metrics.cumulative_score(predictions),
-        "thresholds": threshold_metrics(predictions),
+        "thresholds": threshold_metrics(predictions, prevalence),
+        "prevalence": prevalence,
         "by_rank": [
             {"rank": scale.ranks[index], **scores}
             | {"recall": scores["accuracy"], "precision": mean_of(is_right[predictions.predicted == index])}
             for index, scores in metrics.breakdown(predictions, true).items()
         ],
-        "by": {name: metrics.breakdown(predictions, keys) for name, keys in predictions.attributes.items()},
+        "by": {name: metrics.subgroup_metrics(predictions, keys) for name, keys in predictions.attributes.items()},
     }
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,9 @@ from coral_lightning.inference.onnx_backend import input_names, open_session
 from coral_lightning.inference.own_data import own_training_set
 from coral_lightning.inference.torch_backend import TorchBackend
 from coral_lightning.model.calibration.fitting import calibrate, validation_errors
+from coral_lightning.model.decoder import Decoder
 from coral_lightning.model.model import Model
+from coral_lightning.scoring.operating_points import choose_operating_point
 from coral_lightning.settings import DatasetSettings
 from coral_lightning.shipping.onnx_export import encoded_names
 from coral_lightning.system.parallel import usable_threads
@@ -34,8 +36,7 @@ _TOLERATED_LOSS, _GREATEST_LOSS = 0.02, 0.25  # shares of the MAE
 class Quantised:
     encoders: onnx.ModelProto
     models: list[Model]
-    mae_before: float
-    mae_after: float
+    verdict: str  # the validation MAE before and after
 
 
 class _Feeds(quantization.CalibrationDataReader):
@@ -63,43 +64,66 @@ def quantise(encoders: onnx.ModelProto, backend: TorchBackend, moved: DatasetSet
     quantised = _quantise_graph(encoders, _Feeds(feed(0, rows) for rows in batches))
     sessions = [open_session(graph.SerializeToString()) for graph in (encoders, quantised)]
 
-    models, before, after = [], [], []
+    models, pairs = [], []
     for member, (model, dataset) in enumerate(zip(backend.models, datasets, strict=True)):
-        weights = torch.ones(len(model.spec.scale)) if model.calibration.refitted else None
-        fit = partial(calibrate, model, dataset, batch_size=backend.batch_size)
-        is_left_out = model.calibration.left_out
-        plain = fit(
-            partial(encode, 0, member),
-            class_weights=None,
-            training_images=2,
-            left_out=torch.zeros(1) if is_left_out else None,
-        )
+        fit, parts = partial(calibrate, model, dataset, batch_size=backend.batch_size), model.calibration.targets
+        nothing = [torch.zeros(1)] * len(parts) if model.calibration.left_out else None
+        plain = fit(partial(encode, 0, member), class_weights=[None] * len(parts), training_images=2, left_out=nothing)
         # Leaving an image out moves its logits by as much in INT8 as it did before.
-        left_out = _logits(model) - _logits(plain) if is_left_out else None
-        models.append(fit(partial(encode, 1, member), class_weights=weights, left_out=left_out))
-        before.append(validation_errors(model if is_left_out else plain))
-        after.append(validation_errors(models[-1]))
-    mae_before, losses = np.concatenate(before).mean(), np.concatenate(after) - np.concatenate(before)
+        left_out = nothing and [before - now for before, now in zip(_logits(model), _logits(plain), strict=True)]
+        weights = [
+            torch.ones(len(spec.scale)) if part.refitted else None
+            for spec, part in zip(model.spec.targets, parts, strict=True)
+        ]
+        models.append(_with_operating_points(fit(partial(encode, 1, member), class_weights=weights, left_out=left_out)))
+        pairs.append((model if nothing else plain, models[-1]))
+    return Quantised(
+        quantised, models, " ".join(_verdict(pairs, target) for target in range(len(backend.decoders))).strip()
+    )
+
+
+def _verdict(pairs: list[tuple[Model, Model]], target: int) -> str:
+    """Compare the models before and after on one target, and refuse a clear loss."""
+    before, after = (
+        np.concatenate([validation_errors(model, target) for model in side]) for side in zip(*pairs, strict=True)
+    )
+    if not len(losses := after - before):
+        return ""
+    name = pairs[0][0].spec.targets[target].name
     is_beyond_noise = losses.mean() > 2 * losses.std() / math.sqrt(len(losses))
-    is_ruinous = losses.mean() > _GREATEST_LOSS * mae_before and (losses > 0).sum() > 2
-    if is_ruinous or (is_beyond_noise and losses.mean() > _TOLERATED_LOSS * mae_before):
+    is_ruinous = losses.mean() > _GREATEST_LOSS * before.mean() and (losses > 0).sum() > 2
+    if is_ruinous or (is_beyond_noise and losses.mean() > _TOLERATED_LOSS * before.mean()):
         raise UserError(
-            f"INT8 raises the validation MAE from {mae_before:.3f} to {mae_before + losses.mean():.3f}, so no file was "
-            "written. Export with precision=fp32, or train a ResNet, which quantises well."
+            f"INT8 raises the validation MAE{f' of {name}' * bool(name)} from {before.mean():.3f} to "
+            f"{after.mean():.3f}, "
+            "so no file was written. Export with precision=fp32, or train a ResNet, which quantises well."
         )
-    return Quantised(quantised, models, float(mae_before), float(mae_before + losses.mean()))
+    return f"Validation MAE{f' of {name}' * bool(name)}: {before.mean():.3f} before, {after.mean():.3f} in INT8."
 
 
-def _logits(model: Model) -> Tensor:
-    assert model.calibration.validation
-    return model.calibration.validation.logits
+def _logits(model: Model) -> list[Tensor]:
+    return [part.validation.logits for part in model.calibration.targets if part.validation]
+
+
+def _with_operating_points(model: Model) -> Model:
+    """INT8 moves the scores, so each promise needs new thresholds."""
+    targets = list(model.spec.targets)
+    for number, spec in enumerate(targets):
+        if (point := spec.operating_point) and (validation := Decoder([model], number).validation_predictions()):
+            chosen = choose_operating_point(validation, point.at_least, point.sensitivity, point.specificity)
+            targets[number] = replace(spec, operating_point=chosen)
+    return replace(model, spec=replace(model.spec, targets=(*targets,)))
 
 
 def _own_images(model: Model, moved: DatasetSettings) -> Dataset:
-    if not (validation := model.calibration.validation):
+    if any(target.adjustment for target in model.spec.targets):
+        raise UserError(
+            "INT8 would undo this model's calibration. Export the run in INT8 first, and calibrate that file."
+        )
+    if not (validation := model.calibration.of(0).validation):
         raise UserError("INT8 is checked and calibrated on validation images, and this model has none.")
-    dataset = own_training_set(model.provenance, moved, model.spec.preprocessing, model.spec.scale)
-    train, val, needed = len(dataset.rows("train")), len(dataset.rows("val")), len(validation.values)
+    dataset = own_training_set(model.provenance, moved, model.spec.preprocessing, model.spec.scales)
+    train, val, needed = dataset.counts("train").sum(), dataset.counts("val").sum(), len(validation.values)
     if train != needed if model.calibration.left_out else not train or val < needed:
         raise UserError(
             f"INT8 needs the model's training and validation images, and {dataset.images.root} lacks some. "

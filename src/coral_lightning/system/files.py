@@ -96,10 +96,14 @@ def write_frame_as_csv(target: Path, table: "pd.DataFrame") -> None:
 
 def print_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write rows as they come. No cell can run as a formula in a spreadsheet."""
-    writer = csv.writer(_UnixLines(stream))
-    writer.writerow([_as_text(column, "'") for column in columns])
     guards = list(map(_guard, columns))
-    writer.writerows([_as_text(cell, guard) for cell, guard in zip(row, guards, strict=True)] for row in rows)
+    print_cells(stream, [[_as_text(column, "'") for column in columns]])
+    print_cells(stream, ([_as_text(cell, guard) for cell, guard in zip(row, guards, strict=True)] for row in rows))
+
+
+def print_cells(stream: TextIO, rows: Iterable[Sequence[object]]) -> None:
+    """Write cells as they are."""
+    csv.writer(_UnixLines(stream)).writerows(rows)
 
 
 def as_written(cell: object, column: str = "path") -> str:
@@ -118,7 +122,9 @@ class _UnixLines:
 
 
 def _guard(column: str) -> str:
-    return "./" if column == "path" else "'"  # "./=x.jpg" is inert and still opens the file
+    return (
+        "./" if column == "path" or column.endswith("deciding_image") else "'"
+    )  # "./=x.jpg" is inert and still opens the file
 
 
 def _as_text(cell: object, guard: str) -> object:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,6 +42,22 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     while chunk := list(islice(remaining, size)):
         yield chunk
+
+
+def whole_chunks(items: Iterable[Item], size: int, key: Callable[[Item], object]) -> Iterator[list[Item]]:
+    """Like `chunks`, but neighbours with the same key stay together, so a chunk may be longer.
+
+    >>> list(whole_chunks("aabcc", 1, key=str))
+    [['a', 'a'], ['b'], ['c', 'c']]
+    """
+    for_now: list[Item] = []
+    for _, alike in groupby(items, key):
+        for_now += alike
+        if len(for_now) >= size:
+            yield for_now
+            for_now = []
+    if for_now:
+        yield for_now
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

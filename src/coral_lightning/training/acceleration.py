@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 from coral_lightning.errors import UserError, first_line, require_choice
 from coral_lightning.system.progress import say
-from coral_lightning.training.module import OrdinalModule, TrainingLoss
+from coral_lightning.training.loss import TrainingLoss
+from coral_lightning.training.module import OrdinalModule
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[..., Tensor]
 
 # Compiling takes about half a minute and saves roughly 8 microseconds an image over a CUDA graph.
 _IMAGES_TO_REPAY_COMPILING = 4_000_000
 _CALLS_TO_RECORD = 3  # a compiled function warms up, then records its graph, and only then replays it
 _LEAST_COSINE, _GREATEST_RATIO = 0.5, 2.0  # rounding in bf16 alone can bring the cosine down to 0.77
 
-CAPTURES: dict[str, Callable[[nn.Module, tuple[Tensor, Tensor]], Any]] = {
+CAPTURES: dict[str, Callable[[nn.Module, tuple[Tensor, ...]], Any]] = {
     "graph": lambda module, sample: torch.cuda.make_graphed_callables(module, tuple(part.clone() for part in sample)),
     "compile": lambda module, sample: torch.compile(
         module, mode="reduce-overhead" if sample[0].is_cuda else None, dynamic=False
@@ -31,19 +32,26 @@ CAPTURES: dict[str, Callable[[nn.Module, tuple[Tensor, Tensor]], Any]] = {
 class Accelerate(Callback):
     """Captures the training step in `setup`, because that must happen before DDP wraps the module."""
 
-    def __init__(self, requested: str, images: int, batch_size: int, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, requested: str, images: int, batch_size: int, dtype: torch.dtype | None, labels: tuple[Tensor, ...] = ()
+    ) -> None:
+        """`labels` are some rows of `Batch.labels`."""
         self.requested, self.images, self.batch_size, self.dtype = requested, images, batch_size, dtype
+        self.labels = labels
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         device, module = trainer.strategy.root_device, cast(OrdinalModule, pl_module)
         methods = choose_methods(self.requested, device.type, self.images, trainer.accumulate_grad_batches > 1)
         spec = module.model.spec
-        for method in methods:
+        if spec.combine and self.requested in CAPTURES:
+            raise UserError(f"acceleration={self.requested} needs batches of one size, and cases vary. Drop that key.")
+        for method in methods if not spec.combine else ():
             size, count = spec.preprocessing.size, self.batch_size // trainer.world_size
-            sample = 255 * torch.rand(count, *size, 3), torch.randint(len(spec.scale), (count,))
+            pixels, ranks = 255 * torch.rand(count, *size, 3), torch.randint(len(spec.scale), (count,))
+            sample = pixels, *([part[torch.arange(count) % len(part)] for part in self.labels] or [ranks])
             try:
                 loss = module.to(device).training_loss()
-                module.fast_loss = accelerate(loss, method, (sample[0].to(device), sample[1].to(device)), self.dtype)
+                module.fast_loss = accelerate(loss, method, tuple(part.to(device) for part in sample), self.dtype)
                 return
             except torch.OutOfMemoryError:
                 raise
@@ -76,13 +84,13 @@ class _Mixed(nn.Module):
         super().__init__()
         self.loss, self.dtype = loss, dtype
 
-    def forward(self, pixels: Tensor, ranks: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, *labels: Tensor) -> Tensor:
         # A cache of cast weights would keep their values from the time of the capture.
         with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False):
-            return self.loss(pixels, ranks)
+            return self.loss(pixels, *labels)
 
 
-def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, Tensor], dtype: torch.dtype | None) -> Loss:
+def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, ...], dtype: torch.dtype | None) -> Loss:
     """Return a loss function that is fast for batches shaped like `sample`, or raise. The network is left unchanged."""
     device = sample[0].device
 
@@ -111,11 +119,11 @@ def accelerate(loss: TrainingLoss, method: str, sample: tuple[Tensor, Tensor], d
         loss.load_state_dict(state)
         loss.zero_grad()
 
-    def forward(pixels: Tensor, ranks: Tensor) -> Tensor:
+    def forward(pixels: Tensor, *labels: Tensor) -> Tensor:
         if pixels.shape != sample[0].shape:
-            return loss(pixels, ranks)
+            return loss(pixels, *labels)
         with _as_at_the_capture(device):
-            return fast(pixels.float(), ranks)
+            return fast(pixels.float(), *labels)
 
     return forward
 

@@ -30,7 +30,8 @@ def check_data(config: DictConfig, overrides: Sequence[str], output: Path) -> No
         setup = set_up(replace(settings, dataset=replace(settings.dataset, skip_bad=True)), Machine())
         dataset = setup.dataset
         dataset = setup.checked().dataset
-        read_cost(settings.cost, dataset.target.scale)
+        for scale in dataset.scales.values():
+            read_cost(settings.cost, scale)
         if (bad := dataset.images.cache.errors) and not settings.dataset.skip_bad:
             raise UserError(
                 f"{len(bad):,} images cannot be used, such as {': '.join(next(iter(bad.items())))}. "

@@ -5,9 +5,11 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from pytorch_lightning import LightningDataModule
+from torch import Tensor
 
 from coral_lightning.configuration.overrides import compose_training, data_overrides
 from coral_lightning.configuration.stored import new_config, settings_from
@@ -52,7 +54,32 @@ class OrdinalDataModule(LightningDataModule):
 
     def batch_size(self, devices: int) -> int:
         """The total over all devices."""
-        return self.plan.batch_for(len(self.data.rows("train")), devices)
+        return self.plan.batch_for(len(self.data.graded("train")), devices)
+
+    @cached_property
+    def training_labels(self) -> tuple[Tensor, ...]:
+        """The ranks that each training image was given for each target, and their shares. Empty for plain labels."""
+        rows, targets = self.data.rows("train"), self.data.targets
+        follows_consensus = [self.plan.train_on == "consensus" or not target.has_shares for target in targets]
+        if len(targets) == 1 and follows_consensus[0] and not self.data.has_cases:
+            return ()
+        tables = [target.distribution[rows] for target in targets]
+        width = max(
+            1 if plain else np.diff(table.indptr).max() for table, plain in zip(tables, follows_consensus, strict=True)
+        )
+        ranks, shares = (
+            np.zeros((len(rows), len(targets), width), np.int64),
+            np.zeros((len(rows), len(targets), width), np.float32),
+        )
+        for number, (target, table, plain) in enumerate(zip(targets, tables, follows_consensus, strict=True)):
+            ranks[:, number] = (target.ranks * target.is_known)[rows, None]  # also pads, with a share of zero
+            if plain:
+                shares[:, number, 0] = target.is_known[rows]
+            else:
+                images = np.arange(len(rows)).repeat(np.diff(table.indptr))
+                places = images, number, np.arange(table.nnz) - table.indptr[images]
+                ranks[places], shares[places] = table.indices, table.data
+        return torch.tensor(ranks), torch.tensor(shares)
 
     def setup(self, stage: str) -> None:
         fingerprints = self.data.fingerprints
@@ -67,12 +94,14 @@ class OrdinalDataModule(LightningDataModule):
         return TrainingBatches(
             store=self._store,
             rows=rows,
-            sizes=batch_sizes(len(rows.slots), batch_size, shard.count, smallest),
+            sizes=batch_sizes(len(self.data.graded("train")), batch_size, shard.count, smallest),
             shard=shard,
             image_size=self.data.images.preprocessing.size,
             augmentation=self.plan.augmentation,
             seed=self.plan.seed,
             epoch=lambda: trainer.current_epoch if trainer else next(epochs),
+            labels=self.training_labels,
+            cases=self._cases(),
         )
 
     def val_dataloader(self) -> Any:
@@ -98,6 +127,11 @@ class OrdinalDataModule(LightningDataModule):
     @property
     def _shard(self) -> Shard:
         return Shard(self.trainer.global_rank, self.trainer.world_size) if self.trainer else Shard()
+
+    def _cases(self) -> tuple[Tensor, ...] | None:
+        cases = self.data.cases[self.data.rows("train")]
+        sizes = np.unique(cases, return_counts=True)[1].tolist()
+        return torch.tensor(np.argsort(cases, kind="stable")).split(sizes) if self.data.has_cases else None
 
     def _rows(self, split: str) -> Rows:
         rows = self.data.rows(split)

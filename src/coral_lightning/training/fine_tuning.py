@@ -53,7 +53,7 @@ class FineTuning:
         self.plan, self.dataset, self.datamodule = setup.plan, setup.dataset, OrdinalDataModule(setup)
         self.module = OrdinalModule(unpack(last, run.last) if last else self.datamodule, settings=self.plan)
         self.batch_size = self.datamodule.batch_size(hardware.world_size)
-        batches = math.ceil(len(self.dataset.rows("train")) / self.batch_size)
+        batches = math.ceil(len(self.dataset.graded("train")) / self.batch_size)
         self.schedule = self.module.schedule = make_schedule(self.plan, batches)
         self.trainer = self._create_trainer(callbacks)
         self.spec, self.is_first_process = self.module.model.spec, self.trainer.is_global_zero
@@ -91,9 +91,12 @@ class FineTuning:
         scored_images = test + (val + min(train, MOST_TRAINING_IMAGES) if val else 0)
         deadline = self._deadline(scored_images) if plan.estimated_steps else None
         images = schedule.steps * self.batch_size // self.hardware.world_size
+        per_step = self.batch_size * train / len(self.dataset.graded("train"))
         callbacks = [
-            Accelerate(plan.acceleration, images, self.batch_size, self.hardware.autocast_type),
-            Pace(schedule, val / self.batch_size, scored_images / self.batch_size, deadline),
+            Accelerate(
+                plan.acceleration, images, self.batch_size, self.hardware.autocast_type, self.datamodule.training_labels
+            ),
+            Pace(schedule, val / per_step, scored_images / per_step, deadline),
             StopWithSchedule(schedule),
             self.history,
             Progress(schedule, self.history, plan.trainer["enable_progress_bar"]),
@@ -134,9 +137,9 @@ class FineTuning:
         assert self.best.content
         model = unpack(self.best.content, self.run.best)
         model.network.cpu()
-        if model.calibration.refitted is None:
+        if model.calibration.of(0).refitted is None:
             backend, crops = TorchBackend([model], device), self.dataset.images.crops
-            weights = self.module.class_weights.cpu() if self.plan.head.refit else None
+            weights = [classes.cpu() if self.plan.head.refit else None for _, classes in self.module.weights_by_target]
             model = calibrate(
                 model, self.dataset, lambda rows: backend.encode(0, crops(rows)), backend.batch_size, weights
             )

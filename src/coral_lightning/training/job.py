@@ -12,24 +12,30 @@ from pytorch_lightning import Callback
 from coral_lightning.configuration.stored import settings_from
 from coral_lightning.data.findings import leaking_test_images, summarise
 from coral_lightning.data.prepare import changed_data
-from coral_lightning.inference.evaluation import predict_rows, score_predictions, score_validation
+from coral_lightning.inference.evaluation import predict_rows, validation_rows
 from coral_lightning.inference.predictor import Predictor
+from coral_lightning.inference.scoring import score_targets, score_validation
 from coral_lightning.inference.torch_backend import TorchBackend
+from coral_lightning.model.backbones import weights_licence
 from coral_lightning.model.calibration.intervals import DEFAULT_LEVEL
 from coral_lightning.model.devices import explaining_memory
 from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.costs import rows_not_v_shaped
+from coral_lightning.ordinal.predictions import frame_of
+from coral_lightning.ordinal.scale import describe_scales
 from coral_lightning.plugins import import_plugins
 from coral_lightning.reporting.gallery import describe_model, worst_errors
+from coral_lightning.reporting.model_card import model_card
 from coral_lightning.reporting.results import publish
 from coral_lightning.reporting.summary import data_remarks, likely_cause, small_test_advice
 from coral_lightning.runs.checkpoint import read_checkpoint
-from coral_lightning.runs.directory import RunDirectory
+from coral_lightning.runs.directory import MODEL_CARD, VAL_PREDICTIONS, RunDirectory, sections
 from coral_lightning.settings import TrainSettings
+from coral_lightning.system.files import write_frame_as_csv, write_text
 from coral_lightning.system.progress import say
 from coral_lightning.training.fine_tuning import FineTuning
 from coral_lightning.training.instant import InstantFit
-from coral_lightning.training.new_model import Trained, has_same_head
+from coral_lightning.training.new_model import Trained, inherited_heads
 from coral_lightning.training.pace import seconds_per_image
 from coral_lightning.training.plan import Machine, Plan
 from coral_lightning.training.setup import Setup, set_up, set_up_again
@@ -65,7 +71,7 @@ def run_job(
             run.write_config(asdict(setup.plan))
             if not run.has_split:
                 run.write_splits(setup.dataset.table)
-            say("\n".join([f"Scale: {setup.dataset.target.scale}", *data_remarks(summary)]))
+            say("\n".join([f"Scale: {describe_scales(setup.dataset.scales)}", *data_remarks(summary)]))
         if trained := fitting.fit():  # one process scores, so each test image counts exactly once
             _score(setup, trained, summary, run, started)
 
@@ -88,36 +94,46 @@ def _set_up(
 def _summary(setup: Setup, spec: ModelSpec) -> dict[str, Any]:
     summary, parent = summarise(setup.dataset), setup.parent
     notes = summary["notes"]
-    if rows := spec.scale.labels(rows_not_v_shaped(spec.cost_matrix())):
+    notes += dict.fromkeys(setup.plan.reasons.values())
+    if rows := spec.scale.labels(rows_not_v_shaped(spec.targets[0].cost_matrix())):
         notes.append(f"The cost matrix is not V-shaped in the rows {rows}: a farther miss costs less there.")
     if parent:
-        notes.append(f"Started from init, with {'its' if has_same_head(parent.spec, spec) else 'a new'} head.")
+        notes.append(f"Started from init, with {'its' if inherited_heads(parent.spec, spec) else 'a new'} head.")
     elif setup.plan.init:
         notes.append("Started from init, and resumed on the split that was drawn then.")
-    notes += dict.fromkeys(setup.plan.reasons.values())
     return summary
 
 
 def _score(setup: Setup, trained: Trained, summary: dict[str, Any], run: RunDirectory, started: float) -> None:
     plan, dataset, model = setup.plan, setup.dataset, trained.model
     predictor = Predictor(TorchBackend([model], trained.device))
-    predictions = predict_rows(predictor, dataset, dataset.rows("test"), DEFAULT_LEVEL)
-    test = score_predictions(predictor, predictions, DEFAULT_LEVEL, leaking_test_images(dataset))
+    predictions = predict_rows(predictor, dataset, dataset.graded("test"), DEFAULT_LEVEL)
+    test = score_targets(
+        predictor, predictions, DEFAULT_LEVEL, dataset, dataset.graded("test"), leaking_test_images(dataset)
+    )
     val = score_validation(predictor, DEFAULT_LEVEL)
     training = trained.facts | {
         "backbone": plan.backbone.name,
         "image_size": plan.image_size,
         "best_epoch": model.epoch,
-        "refitted": bool(model.calibration.refitted),
+        "refitted": any(part.refitted for part in model.calibration.targets),
         "left_out": model.calibration.left_out,
         "seconds": time.time() - started,
     }
     test["warnings"][1:1] = likely_cause(test, training, bool(plan.backbone.pretrained or plan.init))
-    test["warnings"] += small_test_advice(test, plan.dataset.fold is not None, bool(dataset.given_splits.any()))
+    for scores in sections(test).values():
+        scores["warnings"].extend(
+            small_test_advice(test, plan.dataset.fold is not None, bool(dataset.given_splits.any()))
+        )
     for logger in trained.loggers:
         names = ("mae", "rmse", "accuracy", "kappa", "coverage")
         logger.log_metrics({f"test_{name}": test[name] for name in names if test[name] is not None}, training["steps"])
         logger.finalize("success")
     metrics = {"test": test, "val": val, "data": summary, "model": describe_model(predictor), "training": training}
-    pictures = worst_errors(predictor, predictions, dataset.images.root) if plan.embed_images else []
+    pictures = worst_errors(predictor, predictions[0], dataset.images.root) if plan.embed_images else []
+    if validated := validation_rows(
+        predictor, dataset, "train" if model.calibration.left_out else "val", DEFAULT_LEVEL
+    ):
+        write_frame_as_csv(run.path / VAL_PREDICTIONS, frame_of(validated))
+    write_text(run.path / MODEL_CARD, model_card(metrics, plan, weights_licence(model.network.backbone)))
     publish(run, predictions, metrics, plan.command, pictures)

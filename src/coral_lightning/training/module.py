@@ -9,8 +9,7 @@ from typing import Any, Self
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor, nn
-from torchmetrics.functional import mean_absolute_error, mean_squared_error
+from torch import Tensor
 
 from coral_lightning.configuration.overrides import compose_training
 from coral_lightning.configuration.stored import new_config, settings_from, without_paths
@@ -19,36 +18,27 @@ from coral_lightning.data.provenance import Provenance
 from coral_lightning.data.read.labels import scale_from_ranks
 from coral_lightning.errors import UserError
 from coral_lightning.model.decoder import Decoder
-from coral_lightning.model.model import Calibration, Model, Validation
+from coral_lightning.model.model import Calibration, Model, TargetCalibration
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.model.shortcuts import FrozenOutputs, use_quickest_kernels
-from coral_lightning.ordinal.scale import Label
+from coral_lightning.ordinal.predictions import column_name
+from coral_lightning.ordinal.scale import Label, describe_scales
 from coral_lightning.plugins import import_plugins
 from coral_lightning.runs.checkpoint import pack, read_checkpoint, unpack
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.datamodule import OrdinalDataModule
+from coral_lightning.training.loss import TrainingLoss, weights_by_target
 from coral_lightning.training.new_model import model_for_data, new_model, provenance_for
 from coral_lightning.training.optimization import MovingAverage, create_optimizer, learning_rates, loss_weights
 from coral_lightning.training.own_batches import as_batch
 from coral_lightning.training.plan import Machine, Outline, Plan, Survey, decide_plan
 from coral_lightning.training.schedule import Schedule
 from coral_lightning.training.setup import load_parent, preprocessing_of
+from coral_lightning.training.validation import Scored, joint_scores, score_outputs
 
 _ASSUMED_IMAGES = 1024  # in a user's own loader
 _STEPS_BETWEEN_LOGS = 25  # logging takes a fifth of the host's time in a step, and checking waits for the GPU
 _LONGEST_OPEN_WARMUP = 200  # steps; a Trainer's max_epochs may be no more than a ceiling for early stopping
-
-
-class TrainingLoss(nn.Module):
-    """A step's whole forward pass, as one module that a CUDA graph can capture."""
-
-    def __init__(self, network: OrdinalNetwork, task_weights: Tensor, class_weights: Tensor) -> None:
-        super().__init__()
-        self.network, self.task_weights, self.class_weights = network, task_weights, class_weights
-
-    def forward(self, pixels: Tensor, ranks: Tensor) -> Tensor:
-        losses = self.network.head.losses(self.network(pixels), ranks, self.task_weights)
-        return (losses * self.class_weights[ranks]).mean()
 
 
 class OrdinalModule(LightningModule):
@@ -97,13 +87,13 @@ class OrdinalModule(LightningModule):
         if settings.backbone.pretrained:
             self.network.freeze(settings.backbone.frozen or 0, bool(settings.backbone.frozen_depthwise))
         self.averaged = copy.deepcopy(self.network).requires_grad_(False).eval() if settings.optimizer.average else None
-        counts = torch.tensor(model.provenance.training_counts or [1] * len(model.spec.scale))
-        task_weights, class_weights = loss_weights(settings, counts, self.network.head.has_tasks)
+        task_weights, class_weights = map(torch.cat, zip(*loss_weights(settings, model), strict=True))
         self.register_buffer("task_weights", task_weights)
         self.register_buffer("class_weights", class_weights)
         self.schedule: Schedule | None = None  # by default, as long as the Trainer's run
-        self.fast_loss: Callable[[Tensor, Tensor], Tensor] | None = None
-        self.calibration, self.val_mae = replace(model.calibration, refitted=None), model.val_mae
+        self.fast_loss: Callable[..., Tensor] | None = None
+        targets = tuple(replace(part, refitted=None) for part in model.calibration.targets)
+        self.calibration, self.val_mae = replace(model.calibration, targets=targets), model.val_mae
         self._evaluated: list[tuple[Tensor, ...]] = []
 
     @classmethod
@@ -128,13 +118,19 @@ class OrdinalModule(LightningModule):
         return self.final_network(pixels)
 
     def training_loss(self) -> TrainingLoss:
-        return TrainingLoss(self.network, self.task_weights, self.class_weights)
+        return TrainingLoss(self.network, self.task_weights, self.class_weights, self._start.spec.combine)
+
+    @property
+    def weights_by_target(self) -> Sequence[tuple[Tensor, Tensor]]:
+        """The weights of each target's tasks and classes."""
+        return weights_by_target(self.network, self.task_weights, self.class_weights)
 
     def setup(self, stage: str) -> None:
         spec, data = self._start.spec, self._datamodule
-        if data and (data.scale, data.data.images.preprocessing.size) != (spec.scale, spec.preprocessing.size):
+        if data and (data.data.scales, data.data.images.preprocessing.size) != (spec.scales, spec.preprocessing.size):
             raise UserError(
-                f"The data must have the model's scale, {spec.scale}, and image_size={spec.preprocessing.size}."
+                f"The data must have the model's scale, {describe_scales(spec.scales)}, and "
+                f"image_size={spec.preprocessing.size}."
             )
 
         before = self._start.provenance
@@ -165,7 +161,9 @@ class OrdinalModule(LightningModule):
         self._frozen_outputs = FrozenOutputs(self.network, frozen) if frozen and reuses else None
         decay = self.settings.optimizer.average
         self._average = MovingAverage(self.averaged, self.network, decay) if self.averaged and decay else None
-        self.calibration = replace(self.calibration, unfamiliar=None)
+        # What was fitted to the old weights does not hold for new ones.
+        spec = replace(self._start.spec.with_targets(adjustment=None, operating_point=None), unfamiliar_limit=1.0)
+        self._start, self.calibration = replace(self._start, spec=spec), Calibration(self.calibration.targets)
 
     def on_train_epoch_start(self) -> None:
         # Dropout then depends on the epoch alone, so resuming needs no stored random state.
@@ -174,10 +172,10 @@ class OrdinalModule(LightningModule):
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         batch = as_batch(batch, self._start.spec)
-        if self.val_mae is not None:  # the weights are about to change
+        if self.calibration.targets:  # the weights are about to change
             self.calibration, self.val_mae = Calibration(), None
         with self._frozen_outputs.reusing(batch) if self._frozen_outputs else nullcontext(batch.pixels) as pixels:
-            loss = self._loss(pixels, batch.target)
+            loss = self._loss(pixels, *batch.labels or [batch.target])
         self._unlogged.append((loss.detach() * len(batch.target), len(batch.target)))
         is_last = self.trainer.is_last_batch or (self.schedule and self.global_step + 1 >= self.schedule.steps)
         if is_last or batch_index % _STEPS_BETWEEN_LOGS == 0:
@@ -202,13 +200,12 @@ class OrdinalModule(LightningModule):
 
     def validation_step(self, batch: Any, batch_index: int) -> None:
         batch = as_batch(batch, self._start.spec)
-        logits = self(batch.pixels)
-        losses = self.final_network.head.losses(logits, batch.target, self.task_weights)
-        self._evaluated.append((logits, losses * self.class_weights[batch.target], batch.target, batch.index))
+        self._evaluated.append((*self.final_network.logits(batch.pixels), batch.target, batch.index))
 
     def on_validation_epoch_end(self) -> None:
-        validation, self.val_mae = self._log_evaluation("val")
-        self.calibration = replace(self.calibration, validation=validation)
+        results, self.val_mae = self._log_evaluation("val")
+        targets = tuple(TargetCalibration(result and result.validation) for result in results)
+        self.calibration = replace(self.calibration, targets=targets)
 
     test_step = validation_step
 
@@ -217,11 +214,16 @@ class OrdinalModule(LightningModule):
 
     def predict_step(self, batch: Any, batch_index: int) -> dict[str, Any]:
         batch = as_batch(batch, self._start.spec)
-        outputs = Decoder([self.model]).read([self(batch.pixels).float().cpu()])
-        labels = self._start.spec.scale.labels(outputs["rank"].numpy())
-        return {"prediction": labels, "index": batch.index} | {
-            name: outputs[name] for name in ("rank", "probabilities")
-        }
+        if self._start.spec.combine:
+            raise UserError("A batch may hold only a part of a case. Predict with load(CHECKPOINT).predict instead.")
+        found: dict[str, Any] = {"index": batch.index}
+        for number, (spec, logits) in enumerate(
+            zip(self._start.spec.targets, self.final_network.logits(batch.pixels), strict=True)
+        ):
+            outputs: dict[str, Any] = Decoder([self.model], number).read([logits.float().cpu()])
+            outputs["prediction"] = spec.scale.labels(outputs["rank"].numpy())
+            found |= {column_name(spec.name, name): outputs[name] for name in ("prediction", "rank", "probabilities")}
+        return found
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(pack(self.model), hyper_parameters=without_paths(asdict(self.settings)))
@@ -231,7 +233,7 @@ class OrdinalModule(LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         return data if isinstance(data, OrdinalDataModule) else None
 
-    def _log_evaluation(self, stage: str) -> tuple[Validation, float]:
+    def _log_evaluation(self, stage: str) -> tuple[list[Scored | None], float | None]:
         """Score every image exactly once, whatever the number of devices."""
         parts = [self._from_all_devices(torch.cat(part)) for part in zip(*self._evaluated, strict=True)]
         self._evaluated.clear()
@@ -239,22 +241,16 @@ class OrdinalModule(LightningModule):
             distinct, place = index.unique(return_inverse=True)
             rows = torch.empty_like(distinct).index_copy_(0, place, torch.arange(len(index)))
             parts = [part[rows] for part in parts]
-        (logits, losses, ranks, index), data = parts, self._datamodule
-        self._require_finite(logits)
-        values = torch.tensor(self._start.spec.scale.values)
-        true, subjects = values[ranks], torch.arange(len(ranks))
-        if data and index.min() >= 0:
-            true, subjects = (torch.tensor(part)[index] for part in (data.data.target.values, data.data.units))
-        with torch.autocast("cpu", enabled=False):
-            predicted = Decoder([self.model]).read([logits.float()])["rank"]
-        scores = {
-            "loss": losses.mean().item(),
-            "mae": mean_absolute_error(values[predicted], true).item(),
-            "rmse": mean_squared_error(values[predicted], true, squared=False).item(),
-            "accuracy": (predicted == ranks).float().mean().item(),
-        }
+        (*logits, ranks, index), model = parts, self.model
+        self._require_finite(torch.cat(logits, 1))
+        data = self._datamodule.data if self._datamodule and index.min() >= 0 else None
+        results = [
+            score_outputs(model, target, logits[target].float(), index if data else ranks, data, weights)
+            for target, weights in enumerate(self.weights_by_target)
+        ]
+        scores = joint_scores(model, results)
         self.log_dict({f"{stage}_{name}": value for name, value in scores.items()}, sync_dist=True)
-        return Validation(logits.float().clone(), true, subjects), scores["mae"]
+        return results, scores.get("mae")
 
     def _from_all_devices(self, tensor: Tensor) -> Tensor:
         return self.trainer.strategy.all_gather(tensor).reshape(-1, *tensor.shape[1:]).cpu()
@@ -280,4 +276,6 @@ def _for_ranks(ranks: Sequence[Label], overrides: Sequence[str]) -> tuple[Plan, 
     parent = load_parent(settings)
     spec = parent.spec if parent else None
     plan = decide_plan(settings, Outline(_ASSUMED_IMAGES), spec, Machine()).after(Survey())
-    return plan, new_model(plan, scale_from_ranks(list(ranks)), preprocessing_of(plan, spec), Provenance(), parent)
+    return plan, new_model(
+        plan, {"": scale_from_ranks(list(ranks))}, preprocessing_of(plan, spec), Provenance(), parent
+    )

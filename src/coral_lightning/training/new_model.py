@@ -17,7 +17,7 @@ from coral_lightning.faces.detector import FaceDetector
 from coral_lightning.faces.framing import measure_framing
 from coral_lightning.model.model import Model
 from coral_lightning.model.network import OrdinalNetwork
-from coral_lightning.model.spec import ModelSpec
+from coral_lightning.model.spec import ModelSpec, TargetSpec
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.locations import remember_location
 from coral_lightning.training.plan import Plan
@@ -44,7 +44,7 @@ def model_for_data(setup: Setup) -> Model:
     """A new model for a dataset."""
     plan, dataset, parent = setup.plan, setup.dataset, setup.parent
     provenance = provenance_for(plan, dataset, parent.provenance if parent else None)
-    model = new_model(plan, dataset.target.scale, dataset.images.preprocessing, provenance, parent)
+    model = new_model(plan, dataset.scales, dataset.images.preprocessing, provenance, parent)
     framing = plan.dataset.framing
     if plan.dataset.faces and not framing:
         files = [Path(dataset.images.root, path) for path in dataset.images.paths[dataset.rows("train")]]
@@ -53,22 +53,32 @@ def model_for_data(setup: Setup) -> Model:
     return replace(model, spec=replace(model.spec, framing=framing or (parent.spec.framing if parent else None)))
 
 
-def new_model(plan: Plan, scale: Scale, steps: Preprocessing, provenance: Provenance, parent: Model | None) -> Model:
-    """It takes the parent's backbone if there is one, and also its head if that is for the same scale."""
-    architecture, backbone = plan.architecture(len(scale)), plan.backbone
-    spec = ModelSpec(architecture, scale, steps, read_cost(plan.cost, scale), plan.decoding)
+def new_model(
+    plan: Plan, scales: dict[str, Scale], steps: Preprocessing, provenance: Provenance, parent: Model | None
+) -> Model:
+    """It takes the parent's backbone if there is one, and also its heads for the same targets and scales."""
+    architecture, backbone = plan.architecture(*map(len, scales.values())), plan.backbone
+    targets = tuple(
+        TargetSpec(name, scale, read_cost(plan.cost, scale), plan.decoding) for name, scale in scales.items()
+    )
+    spec = ModelSpec(
+        architecture, targets, steps, combine=None if plan.dataset.case_column is None else plan.dataset.combine
+    )
     torch.manual_seed(plan.seed)
     network = OrdinalNetwork(architecture, not parent and backbone.pretrained, backbone.zero_init_residual)
-    if plan.head.start_from_labels and provenance.training_counts:
-        network.head.start_from(provenance.training_counts)
+    for head, counts in zip(network.heads, provenance.rank_counts * plan.head.start_from_labels, strict=False):
+        head.start_from(counts)
     if parent:
         network.backbone.load_state_dict(parent.network.backbone.state_dict())
-        if has_same_head(parent.spec, spec):
-            network.head.load_state_dict(parent.network.head.state_dict())
+        for own, parents in inherited_heads(parent.spec, spec).items():
+            network.heads[own].load_state_dict(parent.network.heads[parents].state_dict())
     return Model(spec, network, provenance)
 
 
-def has_same_head(first: ModelSpec, second: ModelSpec) -> bool:
-    """A closed-form head is always fitted anew."""
-    is_same = (first.scale, first.architecture) == (second.scale, second.architecture)
-    return is_same and first.architecture.pooling == "last"
+def inherited_heads(parent: ModelSpec, child: ModelSpec) -> dict[int, int]:
+    """For each target that keeps its parent's head, the number of that head. A closed-form head is never kept."""
+    kinds = {(spec.architecture.head, spec.architecture.ordered, spec.architecture.pooling) for spec in (parent, child)}
+    if len(kinds) > 1 or child.architecture.pooling != "last":
+        return {}
+    known = list(parent.scales.items())
+    return {number: known.index(target) for number, target in enumerate(child.scales.items()) if target in known}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.model.losses import balanced_weights, importance_weights
+from coral_lightning.model.model import Model
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.settings import TrainSettings
 from coral_lightning.training.plan import LARGEST_BATCH
@@ -51,14 +53,15 @@ def create_optimizer(
     def trained(module: nn.Module, matrices: bool) -> list[nn.Parameter]:
         return [part for part in module.parameters() if part.requires_grad and (part.ndim > 1) == matrices]
 
+    heads = nn.ModuleList(network.heads)
     groups: list[dict] = [
         {"name": "backbone", "params": trained(network.backbone, matrices=True), "weight_decay": decay},
-        {"name": "head", "params": trained(network.head, matrices=True), "weight_decay": decay, "lr": head_lr},
+        {"name": "head", "params": trained(heads, matrices=True), "weight_decay": decay, "lr": head_lr},
         {"name": "backbone_biases", "params": trained(network.backbone, matrices=False)},
         # Adam moves a bias by about the learning rate in a step, and the biases have many logits to cover.
         {
             "name": "head_biases",
-            "params": trained(network.head, matrices=False),
+            "params": trained(heads, matrices=False),
             "lr": lr * settings.optimizer.bias_lr_factor,
         },
     ]
@@ -82,14 +85,22 @@ class MovingAverage:
             torch._foreach_copy_(self._integers[0], self._integers[1])
 
 
-def loss_weights(settings: TrainSettings, counts: Tensor, has_tasks: bool) -> tuple[Tensor, Tensor]:
-    """The weights of the K-1 tasks and of the K classes."""
-    if not has_tasks and settings.task_weights != "uniform":
+def loss_weights(settings: TrainSettings, model: Model) -> list[tuple[Tensor, Tensor]]:
+    """For each target, the weights of its K-1 tasks and of its K classes."""
+    if not model.network.head.has_tasks and settings.task_weights != "uniform":
         raise UserError(f"head={settings.head.name} has no tasks to weigh. Drop task_weights, or use class_weights.")
-    return (
-        _weights("task_weights", settings.task_weights, len(counts) - 1, "paper", lambda: importance_weights(counts)),
-        _weights("class_weights", settings.class_weights, len(counts), "balanced", lambda: balanced_weights(counts)),
-    )
+    counted = model.provenance.rank_counts or [[1] * len(scale) for scale in model.spec.scales.values()]
+    return [
+        (
+            _weights(
+                "task_weights", settings.task_weights, len(counts) - 1, "paper", partial(importance_weights, counts)
+            ),
+            _weights(
+                "class_weights", settings.class_weights, len(counts), "balanced", partial(balanced_weights, counts)
+            ),
+        )
+        for counts in map(torch.tensor, counted)
+    ]
 
 
 def _weights(key: str, value: Any, length: int, formula_name: str, formula: Callable[[], Tensor]) -> Tensor:

@@ -14,6 +14,8 @@ def as_batch(batch: Any, spec: ModelSpec) -> Batch:
     """From (images, ranks) or images alone. Images are uint8, or floats from 0 to 1 as torchvision gives them."""
     if isinstance(batch, Batch):
         return batch
+    if len(spec.targets) > 1 or spec.combine:
+        raise UserError("A model with several targets or with cases takes its batches from an OrdinalDataModule.")
     images, *rest = [batch] if isinstance(batch, Tensor) else batch
     size, count = spec.preprocessing.size, len(spec.scale)
     shape = tuple(images.shape[1:]) if isinstance(images, Tensor) else None

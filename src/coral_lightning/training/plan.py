@@ -20,6 +20,7 @@ from coral_lightning.training.budget import FACE_LADDER, LADDER, affordable_imag
 from coral_lightning.training.schedule import Schedule, make_schedule
 
 LARGEST_BATCH, _SMALLEST_BATCH = 256, 16
+_FEWEST_CASES = 4  # in a batch
 _AUTO = "auto"
 MIRRORS = ("flip", "flip_vertical")
 _LENGTH, _LITE_LENGTH = (10, 300), (6, 200)  # epochs, and the fewest steps
@@ -67,12 +68,12 @@ class Plan(TrainSettings):
             return AugmentSettings(full.flip, full.flip_vertical, full.shift)
         return full if self.augment else AugmentSettings()
 
-    def architecture(self, num_ranks: int) -> Architecture:
-        """The network that this plan trains."""
+    def architecture(self, num_ranks: int, *more_ranks: int) -> Architecture:
+        """The network that this plan trains, for targets with these numbers of ranks."""
         backbone, head = self.backbone, self.head
         flags = bool(head.ordered), bool(backbone.normalize)
         layers = backbone.stages, "stages" if head.closed_form else "last"
-        return Architecture(str(backbone.name), str(head.name), num_ranks, self.size, *flags, *layers)
+        return Architecture(str(backbone.name), str(head.name), num_ranks, self.size, *flags, *layers, more_ranks)
 
     def batch_for(self, images: int, devices: int) -> int:
         """The total batch, cut to the number of images and rounded up to give each device two or more."""
@@ -99,6 +100,7 @@ class Outline(NamedTuple):
 
     images: int  # about how many there are to train on
     aspect: Callable[[], float] = lambda: 1.0  # their usual width over their height
+    case_size: float = 1.0  # the mean number of images that a case brings to a batch
 
 
 class Machine(NamedTuple):
@@ -136,7 +138,8 @@ def decide_plan(settings: TrainSettings, data: Outline, parent: ModelSpec | None
     seconds_per_pixel = machine.seconds_per_image(probe) / probe.size.area
     seconds, limits = machine.seconds_left(), (settings.trainer.get(key) for key in ("max_epochs", "max_steps"))
     has_length = settings.optimizer.epochs is not None or any(limit not in (None, -1) for limit in limits)
-    needed = make_schedule(probe, math.ceil(images / probe.batch_size)).steps * probe.batch_size * has_length
+    per_step = probe.batch_size * data.case_size
+    needed = make_schedule(probe, math.ceil(images / per_step)).steps * per_step * has_length
     chosen = ladder[0]
     seen = affordable_images(seconds, seconds_per_pixel * probe.size.area, images)
     for choice in ladder if is_open else ():
@@ -148,7 +151,7 @@ def decide_plan(settings: TrainSettings, data: Outline, parent: ModelSpec | None
     if not has_length:
         settings = replace(settings, optimizer=replace(settings.optimizer, epochs=max(1, round(seen / images))))
     plan = _complete(settings, data, parent)
-    steps = None if has_length else max(10, round(seen / min(images, plan.batch_size)))
+    steps = None if has_length else max(10, round(seen / min(images, plan.batch_size * data.case_size)))
     plan = replace(plan, backbone=replace(plan.backbone, detailed_size=None), estimated_steps=steps)
     return plan if seen >= _IMAGES_TO_REPAY_A_SURVEY else plan.after(Survey())
 
@@ -166,6 +169,10 @@ def _check(settings: TrainSettings, devices: int) -> None:
         raise UserError(f"time_budget={settings.time_budget} must be a number of seconds.")
     if settings.time_budget is not None and devices > 1:
         raise UserError("time_budget measures one device. Drop it, or set trainer.devices=1.")
+    require_choice("train_on", settings.train_on, ["ratings", "consensus"])
+    require_choice("dataset.combine", settings.dataset.combine, ["mean", "max"])
+    if settings.dataset.case_column is None and settings.dataset.combine != "mean":
+        raise UserError("dataset.combine joins the images of a case, so it needs dataset.case_column.")
     if settings.head.closed_form and devices > 1:
         raise UserError("experiment=instant uses one device. Set trainer.devices=1.")
     for key in MIRRORS:
@@ -173,7 +180,7 @@ def _check(settings: TrainSettings, devices: int) -> None:
             require_choice(f"dataset.augment.{key}", mirror, ["true", "false", _AUTO])
     if settings.augment is not None:
         require_choice("augment", str(settings.augment).lower(), ["true", "false", "light"])
-    for name in ("shift", "min_scale", "colour", "erase"):
+    for name in ("shift", "min_scale", "colour", "erase", "tint", "blur", "noise"):
         if not 0 <= (share := getattr(augment, name)) <= 1 or (name == "min_scale" and share == 0):
             raise UserError(f"dataset.augment.{name}={share} must be a share between 0 and 1.")
 
@@ -229,6 +236,7 @@ def _complete(settings: TrainSettings, data: Outline, parent: ModelSpec | None) 
     optimizer = _filled(optimizer, {"average": _AVERAGE if is_lite and epochs >= _LONG_RUN else 0.0})
     wanted = math.sqrt(epochs * images / _LITE_IMAGES_PER_SQUARED_BATCH) if is_lite else images / _STEPS_PER_EPOCH
     wanted = max(_SMALLEST_BATCH, min(wanted, _PIXELS_IN_A_LAPTOPS_BATCH / size.area, LARGEST_BATCH))
+    wanted = max(_FEWEST_CASES, wanted / data.case_size)
     is_light = is_lite and settings.dataset.faces and epochs < _LONG_RUN
     decided: dict[str, Any] = {
         "backbone": backbone,

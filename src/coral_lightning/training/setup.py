@@ -19,14 +19,14 @@ from coral_lightning.data.images.cache import open_training_cache
 from coral_lightning.data.images.preprocessing import Preprocessing, preprocessing_for, resized
 from coral_lightning.data.images.shape import usual_aspect
 from coral_lightning.data.prepare import draw_split, load_dataset, restore_split
-from coral_lightning.data.read.labels import label_key
+from coral_lightning.data.read.labels import label_key, values_by_label
 from coral_lightning.data.read.readers import read_source
 from coral_lightning.data.read.source import Source
 from coral_lightning.data.split.assignment import VAL_SHARE, effective_count
 from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.plugins import import_plugins
-from coral_lightning.settings import DatasetSettings, TrainSettings
+from coral_lightning.settings import MOST_TRAINED_OF_A_CASE, DatasetSettings, TrainSettings
 from coral_lightning.system.files import as_written
 from coral_lightning.training.plan import Machine, Outline, Plan, decide_plan
 
@@ -68,8 +68,8 @@ def set_up(settings: TrainSettings, machine: Machine, frame: pd.DataFrame | None
     import_plugins(settings.plugins)
     keys, parent = settings.dataset, load_parent(settings)
     source, spec = read_source(keys, frame), parent.spec if parent else None
-    plan = decide_plan(settings, _outline(source, keys), spec, machine)
-    dataset = load_dataset(source, keys, preprocessing_of(plan, spec), _inherited_scale(plan, spec, source.table))
+    plan = decide_plan(settings, outline_of(source, keys), spec, machine)
+    dataset = load_dataset(source, keys, preprocessing_of(plan, spec), _inherited_scales(plan, spec, source))
     dataset = draw_split(dataset, source, keys, parent.provenance if parent else None)
     is_drawn = keys.val_share is None and not parent and not (dataset.given_splits == "val").any()
     if plan.head.closed_form and is_drawn and has_small_validation_set(dataset):
@@ -79,18 +79,20 @@ def set_up(settings: TrainSettings, machine: Machine, frame: pd.DataFrame | None
 
 def has_small_validation_set(dataset: Dataset) -> bool:
     """Whether a closed-form model is better calibrated on its training images, each left out in turn."""
-    return effective_count(dataset.units[dataset.rows("val")]) < _ENOUGH_VALIDATION_SUBJECTS
+    return effective_count(dataset.units[dataset.graded("val")]) < _ENOUGH_VALIDATION_SUBJECTS
 
 
 def decode_ahead(settings: TrainSettings) -> None:
     """Fill the image cache that `set_up` will open, if its image size can be known without torch."""
     if not (settings.init or settings.plugins or (settings.time_budget and not settings.image_size)):
         source = read_source(settings.dataset)
-        plan = decide_plan(settings, _outline(source, settings.dataset), None, Machine())
+        plan = decide_plan(settings, outline_of(source, settings.dataset), None, Machine())
         open_training_cache(source.root, sorted(source.table["path"]), preprocessing_of(plan, None))
 
 
-def _outline(source: Source, keys: DatasetSettings) -> Outline:
+def outline_of(source: Source, keys: DatasetSettings) -> Outline:
+    """What a plan needs to know of a source. The images' shape is measured only if it is asked for."""
+
     @cache
     def aspect() -> float:
         width, height = keys.window if keys.window and len(keys.window) == 2 and all(keys.window) else (1, 1)
@@ -99,7 +101,10 @@ def _outline(source: Source, keys: DatasetSettings) -> Outline:
     splits = source.table["split"]
     share = 1 if (splits == "test").any() else 1 - keys.test_share
     share *= 1 if (splits == "val").any() else 1 - (VAL_SHARE if keys.val_share is None else keys.val_share)
-    return Outline(max(1, round(share * (~splits.isin(["val", "test"])).sum())), aspect)
+    rows = source.table[~splits.isin(["val", "test"])]
+    sizes = rows["case"].value_counts().clip(upper=MOST_TRAINED_OF_A_CASE) if "case" in rows and len(rows) else None
+    images, case_size = (len(rows), 1.0) if sizes is None else (sizes.sum(), float(sizes.mean()))
+    return Outline(max(1, round(share * images)), aspect, case_size)
 
 
 def set_up_again(plan: Plan, spec: ModelSpec | None, splits: Sequence[dict[str, str]]) -> Setup:
@@ -109,8 +114,8 @@ def set_up_again(plan: Plan, spec: ModelSpec | None, splits: Sequence[dict[str, 
     if plan.dataset.skip_bad:  # a file that was skipped then stays out, even if it can be read now
         source.table = source.table[source.table["path"].map(as_written).isin([row["path"] for row in splits])]
     known = parent.spec if parent else spec
-    scale = spec.scale if spec else _inherited_scale(plan, known, source.table)
-    dataset = load_dataset(source, plan.dataset, preprocessing_of(plan, known), scale)
+    scales = spec.scales if spec else _inherited_scales(plan, known, source)
+    dataset = load_dataset(source, plan.dataset, preprocessing_of(plan, known), scales)
     return Setup(plan, restore_split(dataset, splits), parent)
 
 
@@ -129,9 +134,12 @@ def preprocessing_of(plan: Plan, known: ModelSpec | None) -> Preprocessing:
     return steps.with_white_level(plan.dataset.white_level)
 
 
-def _inherited_scale(plan: Plan, parent: ModelSpec | None, table: pd.DataFrame) -> Scale | None:
+def _inherited_scales(plan: Plan, parent: ModelSpec | None, source: Source) -> dict[str, Scale]:
     """New images may lack some of the parent's ranks. A few small numbers, though, are more likely a new scale."""
-    if parent is None or plan.dataset.ranks is not None:
-        return None
-    labels, ranks = set(map(label_key, table["label"].unique())), {label_key(str(rank)) for rank in parent.scale.ranks}
-    return parent.scale if labels <= ranks and (not parent.scale.is_numeric or 2 * len(labels) > len(ranks)) else None
+    scales = {}
+    for name, rows in source.labels().items() if parent else ():
+        if parent and (scale := parent.scales.get(name)) and not plan.dataset.ranks_of(name):
+            labels = set(map(label_key, rows["label"].unique()))
+            if labels <= set(values_by_label(scale)) and (not scale.is_numeric or 2 * len(labels) > len(scale)):
+                scales[name] = scale
+    return scales

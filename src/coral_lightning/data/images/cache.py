@@ -22,6 +22,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from coral_lightning.data.images.bit_depth import PROVISIONAL_WHITE, dataset_white_level, white_level_for
+from coral_lightning.data.images.locators import Locator
 from coral_lightning.data.images.preprocessing import Preprocessing, Size
 from coral_lightning.data.split.copies import SIGNATURE_LENGTH, signature
 from coral_lightning.data.split.neighbours import THUMBNAIL_SIZE, thumbnail
@@ -162,7 +163,8 @@ def _stamps(root: Path, paths: Sequence[str]) -> np.ndarray:
 
     def stamp(path: str) -> tuple[int, int, int]:
         try:
-            status = os.stat(path if path.startswith("/") else prefix + path)  # noqa: PTH116 (Path doubles the time)
+            file = Locator.of(path).file if "#" in path else path
+            status = os.stat(file if file.startswith("/") else prefix + file)  # noqa: PTH116 (Path doubles the time)
         except (OSError, ValueError):
             return (-1, 0, 0)
         return (status.st_size, status.st_mtime_ns, status.st_ctime_ns)

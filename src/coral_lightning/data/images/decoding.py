@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from coral_lightning.data.images.bit_depth import Brightness, HighBitDepth
 from coral_lightning.data.images.colour import srgb_transform
 from coral_lightning.data.images.formats import TOO_LARGE, Picture, metadata_of, open_picture, picture_of
+from coral_lightning.data.images.locators import Locator, read_embedded, without_box
 from coral_lightning.errors import BadImage, UserError, require_extra
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -58,6 +60,12 @@ _DEFAULT = Rendering()
 def decode(source: ImageSource, rendering: Rendering = _DEFAULT, at_least: int | None = None) -> Decoded:
     """Raises BadImage, and never substitutes pixels. With `at_least`, a large image may be reduced to save time."""
     try:
+        if isinstance(source, str | os.PathLike):
+            locator = Locator.of(path := os.fspath(source))
+            if locator.box:
+                whole = _whole_image(without_box(path), rendering, Path(locator.file).stat().st_mtime_ns)
+                return whole._replace(image=_cut(whole.image, locator.box))
+            source = read_embedded(locator) if locator.column else source
         if isinstance(source, np.ndarray | Image.Image):
             image: Any = _from_array(source) if isinstance(source, np.ndarray) else source
             is_unread = image.format in ("PNG", "PPM", "TIFF") and image.tile and not image.tell()
@@ -77,6 +85,19 @@ def decode(source: ImageSource, rendering: Rendering = _DEFAULT, at_least: int |
         raise BadImage(str(error)) from error
     except Exception as error:  # decoders raise all sorts on damaged files
         raise BadImage(f"cannot be decoded: {' '.join(str(error).split())[:300]}") from error
+
+
+@lru_cache(maxsize=1)
+def _whole_image(path: str, rendering: Rendering, version: int) -> Decoded:
+    """The boxes of one photo follow each other, so it is decoded once for them all."""
+    return decode(path, rendering)
+
+
+def _cut(image: Image.Image, box: tuple[int, ...]) -> Image.Image:
+    left, top, right, bottom = np.clip(box, 0, image.size * 2).tolist()
+    if 2 * (right - left) * (bottom - top) <= (box[2] - box[0]) * (box[3] - box[1]) or right <= left:
+        raise BadImage(f"most of the box lies outside the image, which has {image.width} x {image.height} pixels")
+    return image.crop((left, top, right, bottom))
 
 
 def _from_stream(stream: IO[bytes], is_named_dicom: bool, rendering: Rendering, at_least: int | None) -> Decoded:

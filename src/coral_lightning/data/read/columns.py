@@ -43,7 +43,7 @@ class Cells:
                     f"dataset.{role}_column={column}, but {self.file} has columns 0 to {width - 1}; they count from 0."
                 )
             return column
-        indices = [] if column is None else _indices(self.header, column)
+        indices = [] if column is None else indices_of(self.header, column)
         if len(indices) > 1:
             names = [self.header[index] for index in indices]
             raise UserError(
@@ -75,11 +75,11 @@ def read_cells(
 
     It comes back with numbers in index of the default names if the table has no header and only those columns.
     """
-    names = {role: _names_in(column) for role, column in wanted.items()}
+    names = {role: names_in(column) for role, column in wanted.items()}
 
     def is_header(cells: list[str]) -> bool:
         def has(columns: list[str]) -> bool:
-            return all(_indices(cells, name) for name in columns)
+            return all(indices_of(cells, name) for name in columns)
 
         return all(has(columns) or (role == "label" and one_hot and has(one_hot)) for role, columns in names.items())
 
@@ -101,13 +101,15 @@ def read_cells(
     return Cells(file, header, _collect(file, chain(top[start:], rows), width)), wanted
 
 
-def _names_in(column: str | int) -> list[str]:
+def names_in(column: str | int) -> list[str]:
+    """The names of the columns that a key refers to. A number names none, and a template may name several."""
     if isinstance(column, int):
         return []
     return [name for name in _TEMPLATE_FIELD.findall(column) if not name.isdigit()] if "{" in column else [column]
 
 
-def _indices(header: list[str], name: str) -> list[int]:
+def indices_of(header: list[str], name: str) -> list[int]:
+    """The columns that a name fits. The name `path` also fits the usual other names for it."""
     keys, key = list(map(column_key, header)), column_key(name)
     indices = [index for index, other in enumerate(keys) if other == key]
     if indices or name != _DEFAULTS["path"]:

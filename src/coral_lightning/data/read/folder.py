@@ -97,8 +97,8 @@ def _labels_seem_deeper(outer: pd.Series, inner: pd.Series, settings: DatasetSet
     if inner.isna().any():
         return False
     outer_names, inner_names = set(outer), set(inner)
-    if settings.ranks:
-        ranks = {label_key(str(rank)) for rank in settings.ranks}
+    if given := settings.ranks_of(""):
+        ranks = {label_key(str(label)) for rank in given for label in as_list(rank)}
         return set(map(label_key, inner_names)) <= ranks and not set(map(label_key, outer_names)) <= ranks
     if any(map(GRADE_NAME.fullmatch, outer_names)):
         return False

@@ -11,8 +11,10 @@ from coral_lightning.data.read.listing import name_key
 from coral_lightning.data.read.tables import parse_number, refuse_ambiguous_numbers
 from coral_lightning.errors import UserError, listing, paste
 from coral_lightning.ordinal.scale import MAX_RANKS, Scale
+from coral_lightning.settings import as_list
 
 GRADE_NAME = re.compile(r"(grade|stage|level|class|score|severity|mayo|kl)[ _-]?[\d.]+", re.IGNORECASE)
+_MERGED = " or "
 _RANGE = re.compile(r"[<>]?=? ?[\d.]+( ?(-|\N{EN DASH}|to) ?[\d.]+|\+)?|[(\[][\d.]+ ?[,-] ?[\d.]+[)\]]")
 _NUMBER_IN_WORDS = re.compile(r"(?:(?<![a-zA-Z\d.])-)?\d*\.?\d+")
 
@@ -24,11 +26,13 @@ def label_key(text: str) -> float | str:
 
 
 def scale_from_ranks(ranks: Sequence[object]) -> Scale:
-    if any(rank is None for rank in ranks):
+    """An inner list of labels becomes one rank, such as "1 or 2"."""
+    labels = [label for rank in ranks for label in as_list(rank) or [None]]
+    if any(label is None for label in labels):
         raise UserError("dataset.ranks holds null. If that word is a label, put it in quotes: ['null',...].")
-    texts = [str(rank).strip() for rank in ranks]
+    texts = [_MERGED.join(str(label).strip() for label in as_list(rank)) for rank in ranks]
     keys = [label_key(text) for text in texts]
-    if len(set(keys)) < len(keys):
+    if len({label_key(str(label)) for label in labels}) < len(labels):
         raise UserError(f"dataset.ranks names a rank twice: {texts}.")
     numbers = [key for key in keys if isinstance(key, float)]
     return Scale.of_numbers(numbers) if len(numbers) == len(keys) else Scale(tuple(texts))
@@ -63,10 +67,17 @@ def scale_from_labels(table: pd.DataFrame, step: float | None = None) -> Scale:
     )
 
 
+def values_by_label(scale: Scale) -> dict[float | str, float]:
+    """The value of each label on a scale, by its `label_key`. A merged rank also stands for each of its parts."""
+    pairs = list(zip(map(str, scale.ranks), scale.values.tolist(), strict=True))
+    parts = {label_key(part): value for rank, value in pairs for part in rank.split(_MERGED)}
+    return parts | {label_key(rank): value for rank, value in pairs}
+
+
 def label_values(table: pd.DataFrame, scale: Scale, allow_other_numbers: bool = False) -> np.ndarray:
     """Each row's value on the scale."""
     keys = _label_keys(table)
-    known = {label_key(str(rank)): value for rank, value in zip(scale.ranks, scale.values, strict=True)}
+    known = values_by_label(scale)
     if allow_other_numbers and scale.is_numeric:
         known |= {key: key for key in keys.values() if isinstance(key, float)}
     if unknown := [text for text, key in keys.items() if key not in known]:

@@ -16,7 +16,6 @@ from coral_lightning.errors import UserError, listing
 from coral_lightning.settings import DatasetSettings
 
 ATTRIBUTE = "by:"  # starts the name of a column that metrics can be broken down by
-VOTES = "votes:"  # starts the name of a column that counts the votes for one rank
 
 
 @dataclass
@@ -41,10 +40,19 @@ class Source:
     names_show_subjects: bool = True  # false where the reader knows what each part of a path means
     group_key: str = "the dataset's own ids"  # says where the column `group` comes from
     excluded: dict[str, int] = field(default_factory=dict)  # images left out, by label
+    # For each target, a row for each rating, with its `path`, `row`, `label`, `rater` and `weight`. These stand in for
+    # the column `label`. Anonymous votes have the rater "".
+    ratings: dict[str, pd.DataFrame] | None = None
 
     def __post_init__(self) -> None:
         self.root = Path(self.root)
         self.table = self.table.assign(**{name: "" for name in ("group", "split") if name not in self.table})
+
+    def labels(self) -> dict[str, pd.DataFrame]:
+        """For each target, the rows that label the images of `table`. A single target has the name ""."""
+        if self.ratings is None:
+            return {"": self.table}
+        return {name: rows[rows["path"].isin(self.table["path"])] for name, rows in self.ratings.items()}
 
 
 def text_frame(**columns: Sequence[object]) -> pd.DataFrame:

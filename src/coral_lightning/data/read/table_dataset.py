@@ -1,63 +1,70 @@
-"""Images listed in a user's table, in one table for each split, or in a DataFrame."""
+"""Images listed in a user's table, in one table or sheet for each split, or in a DataFrame."""
 
 import os
 import re
 from collections import Counter
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from coral_lightning.data.read.columns import Cells, column_key, one_hot_problem, read_cells
-from coral_lightning.data.read.labels import label_key
+from coral_lightning.data.images.locators import Locator
+from coral_lightning.data.read.columns import Cells, read_cells
+from coral_lightning.data.read.label_columns import read_labels, vote_columns, wanted_columns
 from coral_lightning.data.read.listing import glob_test, has_image_extension
 from coral_lightning.data.read.matching import PathMatcher
-from coral_lightning.data.read.names import split_mentioned, split_named, split_of_path
+from coral_lightning.data.read.names import split_mentioned, split_of_path
+from coral_lightning.data.read.repeats import one_row_for_each_image
 from coral_lightning.data.read.source import (
     ATTRIBUTE,
-    VOTES,
     Source,
     path_pattern,
     require_folder,
-    split_names,
     text_frame,
     with_path_fields,
 )
-from coral_lightning.data.read.tables import (
-    could_be_decimal_comma,
-    frame_rows,
-    parse_number,
-    read_rows,
-    refuse_ambiguous_numbers,
-)
-from coral_lightning.errors import UserError, listing
+from coral_lightning.data.read.split_column import find_split_column, read_splits
+from coral_lightning.data.read.tables import frame_rows, parse_number, read_rows
+from coral_lightning.errors import UserError
 from coral_lightning.settings import DatasetSettings, as_list
 
-_ROLES = ("path", "label", "group", "split")
-_YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_OWN_HEADER = ["path", "label", "split", "group"]  # how a run's splits.csv starts
+
+
+class _Part(NamedTuple):
+    """What was read from one table or sheet."""
+
+    table: pd.DataFrame  # the paths as written, and each other column under its role
+    ratings: pd.DataFrame | None
+    group_key: str  # says where the groups come from
 
 
 def read_table(settings: DatasetSettings, frame: pd.DataFrame | None = None, labelled: bool = True) -> Source:
+    """List the images of `dataset.file`, or of a `frame` in its place. Unless `labelled`, no label is read."""
     files = [Path(str(file)) for file in as_list(settings.file)] if frame is None else [Path("DataFrame")]
     if not files:
         raise UserError("dataset=table needs dataset.file=FILE, a table that lists paths and labels.")
     root = Path(settings.root or os.path.commonpath([file.parent for file in files]))
-    is_ignored, notes, tables = glob_test(as_list(settings.ignore)), list[str](), []
+    is_ignored, notes, tables, ratings = glob_test(as_list(settings.ignore)), list[str](), [], []
     if settings.root:
         require_folder(root, "the paths start from")
-    shared = PathMatcher(root, is_ignored)
-    for file in files:
+    shared, sheets = PathMatcher(root, is_ignored), list[str | None](map(str, as_list(settings.sheet))) or [None]
+    for file, sheet in product(files, sheets):
         # Without dataset.root, each table's paths start from its own folder.
         matcher = shared if settings.root or file.parent == root else PathMatcher(file.parent, is_ignored)
-        table, group_key = _read_one(file, frame, settings, matcher, labelled, notes)
-        if len(files) > 1 and "split" not in table:
-            table["split"] = _split_of_file(file, is_needed=not settings.resplit)
+        table, rated, group_key = _read_one(file, sheet, frame, settings, matcher, labelled, notes)
+        if len(files) * len(sheets) > 1 and "split" not in table and labelled:
+            table["split"] = _split_of_part(file, sheet if len(sheets) > 1 else None, not settings.resplit)
         table = _with_files(file, table, matcher, labelled)
         if matcher is not shared:
             paths = [shared.tidy(os.path.join(file.parent, path)) for path in table["path"]]  # noqa: PTH118
             table["path"] = pd.Series(paths, dtype=object)
         tables.append(table)
+        if rated is not None:
+            ratings.append(rated.join(table[["path", "row"]], on="place"))
     table = pd.concat(tables, ignore_index=True).fillna("") if len(tables) > 1 else tables[0]
     if settings.ignore:
         table = table[[not is_ignored(path) for path in table["path"]]]
@@ -69,160 +76,128 @@ def read_table(settings: DatasetSettings, frame: pd.DataFrame | None = None, lab
         if {"train"} < set(splits):
             table["split"] = splits
             notes.append("The folders' names set the splits; dataset.split_column=null ignores them.")
+    if 0 < len(ratings) < len(tables):
+        raise UserError("Some of the tables hold votes and others labels. Give them all the same columns.")
+    source = Source(root, table, notes=list(dict.fromkeys(notes)), group_key=group_key)
+    source.names_show_subjects = not any(Locator.of(path).column for path in table["path"][:1])
     if labelled:
-        table = _without_repeats(files[0], table, notes)
-    return Source(root, table.drop(columns="found"), notes=list(dict.fromkeys(notes)), group_key=group_key)
+        one_row_for_each_image(
+            source, files[0], pd.concat(ratings) if ratings else None, settings.rater_column is not None
+        )
+    source.table = source.table.drop(columns="found")
+    return source
 
 
 def _read_one(
     file: Path,
+    sheet: str | None,
     frame: pd.DataFrame | None,
     settings: DatasetSettings,
     matcher: PathMatcher,
     labelled: bool,
     notes: list[str],
-) -> tuple[pd.DataFrame, str]:
-    """The paths as written and each other column under its role, and a description of where the groups come from."""
-    wanted = {role: getattr(settings, f"{role}_column") for role in _ROLES}
+) -> _Part:
     group_key, pattern = path_pattern(settings)
-    in_paths = [*pattern.groupindex, *["label"] * (not labelled)]
-    wanted = {role: column for role, column in wanted.items() if column not in (None, "auto") and role not in in_paths}
-    if "path" not in wanted or "label" not in [*wanted, *in_paths] or wanted["path"] == wanted.get("label"):
-        raise UserError("dataset.path_column and dataset.label_column must be two different columns.")
+    wanted = _wanted(settings, labelled, list(pattern.groupindex))
 
     def is_image(name: str) -> bool:
         path = matcher.tidy(name)
         return has_image_extension(name) or bool(name and (matcher.in_place(path) or matcher.elsewhere(path)))
 
-    ranks = [str(rank) for rank in settings.ranks or []]
-    read = partial(read_rows, file, settings.sheet) if frame is None else lambda _: frame_rows(frame)
-    cells, wanted = read_cells(file, read, wanted, is_image, ranks)
+    read = partial(read_rows, file, sheet) if frame is None else lambda _: frame_rows(frame)
+    cells, wanted = read_cells(file, read, wanted, is_image, vote_columns(settings))
+    if is_own := cells.header[: len(_OWN_HEADER)] == _OWN_HEADER and _has_own_splits(cells):
+        cells.frame = cells.frame.replace(r"^'(?=[=+@-])", "", regex=True)  # as guarded against spreadsheets
     if cells.header and all(isinstance(column, int) for column in wanted.values()):
         notes.append(f"The row {cells.header[:6]} was read as the header.")
     paths, in_path = cells.texts("path", wanted["path"])
-    used = set(in_path)
+    used, ratings = set(in_path), None
+    if boxes := [cells.index("box", column) for role, column in wanted.items() if role.startswith("box")]:
+        paths = [path and path + box for path, box in zip(paths, _boxes(cells, boxes), strict=True)]
     table = text_frame(path=paths).assign(row=cells.frame.index)
-    indices = {role: cells.index(role, wanted.get(role)) for role in _ROLES[1:]}
+    indices = {role: cells.index(role, wanted.get(role)) for role in ("group", "split")}
 
-    if "{" in str(wanted.get("label")):
-        labels, label_indices = cells.texts("label", wanted["label"])
-        table["label"], used = pd.Series(labels, dtype=object), used | label_indices
-    elif "label" in wanted:
-        excluded = [name for name in map(str, as_list(settings.exclude)) if ranks and name in cells.header]
-        columns, label_indices = _labels(cells, indices["label"], ranks, excluded, set(indices.values()))
-        table = table.assign(**columns)
-        used |= label_indices
-    if settings.group_column == "auto" and "group" not in in_paths:
+    if "label" in wanted:
+        labels, ratings, columns = read_labels(cells, wanted, settings, set(indices.values()))
+        table["label"], used = "" if labels is None else labels, used | columns | set(boxes)
+    if "case" in wanted:
+        table["case"] = pd.Series(cells.texts("case", wanted["case"])[0], dtype=object)
+        _refuse_blanks(cells, table["case"].to_numpy(), "case")
+    if settings.group_column == "auto" and "group" not in pattern.groupindex:
         indices["group"] = cells.index("group", "group")
         if indices["group"] is not None and not cells.frame[indices["group"]].any():
             indices["group"] = None
-    if settings.split_column == "auto" and "split" not in in_paths:
-        indices["split"] = _split_column(cells, used)
-    for role, read_role in (("group", _groups), ("split", _splits)):
-        if (index := indices[role]) is not None and not (role == "split" and settings.resplit):
-            table[role] = pd.Series(read_role(cells, index).to_numpy(), dtype=object)
-            if role not in wanted:
-                notes.append(
-                    f"The column {cells.name(index)!r} sets the {role}s; dataset.{role}_column=null ignores it."
-                )
+    if settings.split_column == "auto" and "split" not in pattern.groupindex:
+        indices["split"] = find_split_column(cells, used)
+    if (index := indices["group"]) is not None:
+        groups, group_key = cells.frame[index], f"the column {cells.name(index)!r}"
+        if not is_own:
+            _refuse_blanks(cells, groups.to_numpy(), "group")
+        # Copies are found again, and are no subjects that the user has named.
+        table["group"] = pd.Series(groups.replace(r"^copies-\d+$", "", regex=True).to_numpy(), dtype=object)
+    if (index := indices["split"]) is not None and not settings.resplit:
+        table["split"] = pd.Series(read_splits(cells, index).to_numpy(), dtype=object)
+    for role, index in indices.items():
+        if index is not None and role not in wanted and role in table and table[role].any():
+            notes.append(f"The column {cells.name(index)!r} sets the {role}s; dataset.{role}_column=null ignores it.")
     for index in cells.frame:
         if index not in (*used, indices["split"]) or (len(in_path) > 1 and index in in_path):
-            table[ATTRIBUTE + (cells.name(index) or str(index))] = cells.frame[index].reset_index(drop=True)
-    return table, group_key if indices["group"] is None else f"the column {cells.name(indices['group'])!r}"
+            name = ATTRIBUTE + (cells.name(index) or str(index))
+            table[f"{name}_{index}" if name in table else name] = cells.frame[index].reset_index(drop=True)
+    return _Part(table, ratings, group_key)
 
 
-def _labels(cells: Cells, index: int | None, ranks: list[str], excluded: list[str], taken: set) -> tuple[dict, set]:
-    """The label, from its column or from columns of votes named like the ranks, and the columns that were read."""
-    frame = cells.frame.reset_index(drop=True)
-    marks = [cells.index("label", rank) for rank in ranks + excluded]
-    if marks and None not in marks and (index is None or index in marks):
-        return _votes(cells, marks, ranks, excluded), set(marks)
-    assert index is not None
-    if problem := one_hot_problem(cells.header, frame, index):
-        raise UserError(f"In {cells.file}, the column {cells.name(index)!r} marks one class alone. {problem}")
-    if not cells.header and index + 1 in frame and index + 1 not in taken:
-        whole, fraction = frame[index], frame[index + 1]
-        are_digits = whole.str.fullmatch(r"-?\d+").all() and fraction.str.fullmatch(r"\d+").all()
-        if are_digits and could_be_decimal_comma(cells.file, whole[0], fraction[0]):
-            raise UserError(
-                f"In {cells.file}, {whole[0]},{fraction[0]} may be one label with a decimal comma, or two columns. "
-                "Write decimals with a point, or add a header row."
-            )
-    return {"label": frame[index]}, {index}
+def _wanted(settings: DatasetSettings, labelled: bool, in_paths: list[str]) -> dict[str, str | int]:
+    """The columns that the table must have, by their roles."""
+    wanted = {"path": settings.path_column} | (wanted_columns(settings) if labelled and "label" not in in_paths else {})
+    wanted |= {role: getattr(settings, f"{role}_column") for role in ("group", "split", "case") if role not in in_paths}
+    if settings.box_columns is not None and len(settings.box_columns) != 4:
+        raise UserError("dataset.box_columns names four columns: the left, top, right and bottom of a box, in pixels.")
+    wanted |= {f"box {number}": column for number, column in enumerate(settings.box_columns or [])}
+    wanted = {role: column for role, column in wanted.items() if column not in (None, "auto")}
+    lacks_label = labelled and "label" not in [*wanted, *in_paths]
+    if "path" not in wanted or lacks_label or wanted["path"] == wanted.get("label"):
+        raise UserError("dataset.path_column and dataset.label_column must be two different columns.")
+    return wanted
 
 
-def _votes(cells: Cells, indices: list, ranks: list[str], excluded: list[str]) -> dict:
-    """Each rank's votes, and their median as the label. A row that mostly votes for an excluded label gets that one."""
-    texts = cells.frame[indices]
-    distinct = pd.unique(texts.to_numpy().ravel())
-    refuse_ambiguous_numbers(distinct, str(cells.file))
-    votes = texts.map({text: parse_number(text.removesuffix("%") or "0") for text in distinct}.get).to_numpy(float)
-    if len(wrong := texts.index[~(votes >= 0).all(1)]):
-        raise UserError(f"In {cells.file}, rows {wrong[:10].tolist()} hold something other than a count of votes.")
-    if np.isin(votes, (0, 1)).all() and len(unclear := texts.index[votes.sum(1) > 1]):
-        raise UserError(f"In {cells.file}, rows {unclear[:10].tolist()} mark several of the one-hot columns.")
-    kept, others = np.split(votes, [len(ranks)], axis=1)
-    median = (kept.cumsum(1) < kept.sum(1, keepdims=True) / 2 - 1e-9).sum(1)
-    chosen = np.where(others.sum(1) > kept.sum(1), len(ranks) + np.c_[others, 0 * median].argmax(1), median)
-    labels = pd.Series(np.where(votes.any(1), np.array(ranks + excluded)[chosen], ""), dtype=object)
-    return {"label": labels} | {VOTES + rank: column for rank, column in zip(ranks, kept.T, strict=True)}
-
-
-def _groups(cells: Cells, index: int) -> pd.Series:
-    """A blank may mean "as above", as under merged cells. Taking it for "alone" would leak."""
-    groups = cells.frame[index]
-    if len(empty := groups.index[groups == ""]):
-        raise UserError(
-            f"In {cells.file}, {len(empty):,} rows have no group, such as rows {empty[:10].tolist()}. Give each its "
-            "group, or a new name if it stands alone; or check dataset.group_column, whose numbers count from 0."
-        )
-    return groups
-
-
-def _split_column(cells: Cells, used: set) -> int | None:
-    """The column named `split`, or else one that holds the names of splits, or says whether a row is for testing."""
-    for name in ("split", "partition"):
-        if (named := cells.index("split", name)) is not None and cells.frame[named].any():
-            return named
-    found = []
-    for index in set(cells.frame) - used:
-        counts = cells.frame[index].value_counts()
-        splits = (
-            counts.groupby([split_named(text) or split_mentioned(text) for text in counts.index]).sum()
-            if len(counts) <= 20
-            else {}
-        )
-        is_flag = _flagged_split(cells, index) and set(counts.index.str.lower()) <= set(_YES_OR_NO)
-        if is_flag or ("train" in splits and splits.get("", 0) < len(cells.frame) / 2 and len(splits) > 1):
-            found.append(index)
-    if len(found) > 1:
-        names = [cells.name(index) for index in found]
-        raise UserError(f"The columns {names} of {cells.file} all hold splits. Choose with dataset.split_column=NAME.")
-    return found[0] if found else None
-
-
-def _flagged_split(cells: Cells, index: int) -> str:
-    match = re.fullmatch(
-        r"(?:is ?)?(train|test)(?:ing)?(?: image| set)?|is ?(val)(?:id)?", column_key(cells.name(index))
+def _has_own_splits(cells: Cells) -> bool:
+    """Whether the table is as a run writes it. There, an image with no group stands alone."""
+    is_written_by_a_run = "splits" in cells.file.stem.lower() or any(
+        re.fullmatch(r"(subject|copies|together)-[\da-f]+", group) for group in cells.frame[3].unique()
     )
-    # fastai's is_valid marks the few validation rows; elsewhere it marks the many usable ones.
-    if not match or (match[2] and cells.frame[index].str.lower().map(_YES_OR_NO).eq(True).mean() >= 0.5):
-        return ""
-    return match[1] or match[2]
+    return is_written_by_a_run and bool(cells.frame[2].isin(["train", "val", "test"]).all())
 
 
-def _splits(cells: Cells, index: int) -> pd.Series:
-    texts = cells.frame[index]
-    remedy = f"Mend the column {cells.name(index)!r}, or ignore it: dataset.split_column=null"
-    if flagged := _flagged_split(cells, index):
-        other = "test" if flagged == "train" else "train"
-        texts = texts.str.lower().replace({word: flagged if yes else other for word, yes in _YES_OR_NO.items()})
-    return split_names(texts, map("row {}".format, texts.index), cells.file, remedy)
+def _refuse_blanks(cells: Cells, names: np.ndarray, role: str) -> None:
+    """A blank may mean "as above", as under merged cells. Taking it for "alone" would leak."""
+    if len(empty := cells.frame.index[names == ""]):
+        raise UserError(
+            f"In {cells.file}, {len(empty):,} rows have no {role}, such as rows {empty[:10].tolist()}. Give each its "
+            f"{role}, or a new name if it stands alone; or check dataset.{role}_column, whose numbers count from 0."
+        )
 
 
-def _split_of_file(file: Path, is_needed: bool) -> str:
-    if (split := split_mentioned(file.stem) or split_mentioned(file.parent.name)) or not is_needed:
+def _boxes(cells: Cells, indices: list[int | None]) -> list[str]:
+    """The end of a path that names each row's box."""
+    sides = cells.frame[indices].map(parse_number).to_numpy(float)
+    if np.nanmax(sides, initial=0) <= 1 and not np.isnan(sides).all():
+        raise UserError(f"The boxes in {cells.file} are shares of the image. Give dataset.box_columns in pixels.")
+    sides = sides.round()
+    if len(wrong := cells.frame.index[~(sides[:, 2:] > sides[:, :2]).all(1)]):
+        raise UserError(
+            f"In {cells.file}, {len(wrong):,} rows have no box, such as rows {wrong[:10].tolist()}. "
+            "dataset.box_columns names the left, top, right and bottom in pixels, and not a width and a height."
+        )
+    return ["#box={},{},{},{}".format(*box) for box in sides.astype(int).tolist()]
+
+
+def _split_of_part(file: Path, sheet: str | None, is_needed: bool) -> str:
+    split = split_mentioned(sheet) if sheet else split_mentioned(file.stem) or split_mentioned(file.parent.name)
+    if split or not is_needed:
         return split
+    if sheet:
+        raise UserError(f"With several sheets, each one's name must say train, val or test, but {sheet!r} does not.")
     raise UserError(f"With several tables, each one's name or folder must say train, val or test, but {file} does not.")
 
 
@@ -230,14 +205,15 @@ def _with_files(file: Path, table: pd.DataFrame, matcher: PathMatcher, labelled:
     """Paths become those of files. One with no match stays as written, to be reported with the other bad images."""
     if len(empty := table["row"][table["path"] == ""]):
         raise UserError(f"{file}, row {empty.iloc[0]}, has no path. Fill it in or remove the row.")
-    written = list(map(matcher.tidy, table["path"]))
+    files = [Locator.of(path).file for path in table["path"]]
+    written = list(map(matcher.tidy, files))
     splits = table["split"].tolist() if "split" in table else [""] * len(table)
     matches = {}
     for index, path in enumerate(written):
         if not (found := matcher.in_place(path)) and (several := matcher.several(path)):
             raise UserError(
                 f"{file}, row {table['row'][index]}, names {len(several)} images in one cell: {path}. "
-                "Give each image its own row."
+                "Give each image its own row. If they share one grade, join them with dataset.case_column."
             )
         if found := found or matcher.elsewhere(path, splits[index]):
             if len(found) > 1:
@@ -260,20 +236,5 @@ def _with_files(file: Path, table: pd.DataFrame, matcher: PathMatcher, labelled:
             f"under {matcher.root} they are like {example}. Mend the names, choose the column with "
             "dataset.path_column, or build the paths from several, as in 'dataset.path_column={folder}/{id}.jpg'."
         )
-    return table.assign(path=pd.Series(written, dtype=object), found=is_found)
-
-
-def _without_repeats(file: Path, table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    repeated = table[table["path"].duplicated(keep=False) & table["found"]]
-    facts = repeated.assign(label=repeated["label"].map(lambda text: str(label_key(text))))
-    versions = facts.drop_duplicates([name for name in _ROLES if name in table])
-    if len(clashes := versions[versions["path"].duplicated(keep=False)]):
-        lines = [f"{path}: rows {rows.tolist()}" for path, rows in clashes.groupby("path")["row"]]
-        raise UserError(
-            f"{file} lists images more than once with different labels, groups or splits. "
-            f"Keep one row for each:\n{listing(lines, most=20)}"
-        )
-    unique = table.drop_duplicates("path")
-    if len(unique) < len(table):
-        notes.append(f"{len(table) - len(unique):,} repeated rows were read once.")
-    return unique
+    paths = [new + path[len(old) :] for new, old, path in zip(written, files, table["path"], strict=True)]
+    return table.assign(path=pd.Series(paths, dtype=object), found=is_found)

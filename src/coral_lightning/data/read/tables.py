@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coral_lightning.errors import UserError
+from coral_lightning.settings import CONTAINER_SUFFIXES
 from coral_lightning.system.files import write_text
 
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ Row = tuple[int, list[str]]  # the row number that an editor shows, and the trim
 IsHeader = Callable[[list[str]], bool]
 
 MAX_TABLE_BYTES = 1_000_000_000
-_SPREADSHEETS, _JSON_LINES, _PARQUET = (".xlsx", ".xlsm", ".xls", ".ods"), (".jsonl", ".ndjson"), (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_SPREADSHEETS, *_JSON_LINES, *_PARQUET)
+_SPREADSHEETS, _JSON_LINES = (".xlsx", ".xlsm", ".xls", ".ods"), (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_SPREADSHEETS, *_JSON_LINES, *CONTAINER_SUFFIXES)
 _SEPARATORS = "\t;|, "  # on a tie the earlier wins: commas and spaces also occur inside cells
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 
@@ -32,17 +33,19 @@ def read_rows(file: Path, sheet: str | None = None, is_header: IsHeader = lambda
     """Every row that is not blank. A separator that reveals the header beats any other."""
     if not file.is_file():
         raise UserError(f"There is no file {file}.")
+    suffix = file.suffix.lower()
+    if suffix in CONTAINER_SUFFIXES:  # their size is that of their images
+        from coral_lightning.data.read.containers import read_arrays, read_parquet
+
+        return frame_rows((read_arrays if suffix == ".npz" else read_parquet)(file))
     if file.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{file} is larger than the limit of 1 GB. Keep only the columns that you need.")
-    suffix = file.suffix.lower()
     if suffix in (".json", ".xml", ".gz", ".zip"):
         raise UserError(f"{file} is in a format that is not read. Save it as CSV, xlsx, JSON Lines or Parquet.")
     if suffix in _SPREADSHEETS:
         return _spreadsheet_rows(file, sheet)
     if suffix in _JSON_LINES:
         return _json_rows(file)
-    if suffix in _PARQUET:
-        return _parquet_rows(file)
     return _filled(_text_rows(file, is_header))
 
 
@@ -121,7 +124,9 @@ def _spreadsheet_rows(file: Path, sheet: str | None) -> Iterator[Row]:
     filled = [name for name, rows in sheets.items() if rows]
     chosen = [name for name in filled if sheet is None or name.casefold() == sheet.casefold()]
     if len(chosen) != 1:
-        raise UserError(f"{file} has the filled sheets {filled}. Choose one with dataset.sheet=NAME.")
+        raise UserError(
+            f"{file} has the filled sheets {filled}. Choose one with dataset.sheet=NAME, or list one for each split."
+        )
     return iter(sheets[chosen[0]])
 
 
@@ -155,15 +160,6 @@ def _json_rows(file: Path) -> Iterator[Row]:
     return _typed_rows(chain([(0, header)], cells))
 
 
-def _parquet_rows(file: Path) -> Iterator[Row]:
-    import pandas as pd
-
-    try:
-        return frame_rows(pd.read_parquet(file))
-    except (ValueError, OSError) as error:
-        raise UserError(f"{file} cannot be read as Parquet ({error}). Save it again.") from error
-
-
 def _text_rows(file: Path, is_header: IsHeader) -> Iterator[Row]:
     stream = _text(file)
     try:
@@ -182,7 +178,7 @@ def _text_rows(file: Path, is_header: IsHeader) -> Iterator[Row]:
 
 def could_be_decimal_comma(file: Path, whole: str, fraction: str) -> bool:
     """Whether two neighbouring cells are written in the file as one number would be."""
-    is_text = file.suffix.lower() not in (*_SPREADSHEETS, *_JSON_LINES, *_PARQUET)
+    is_text = file.suffix.lower() not in (*_SPREADSHEETS, *_JSON_LINES, *CONTAINER_SUFFIXES)
     return is_text and f",{whole},{fraction}" in _text(file).read(100_000)
 
 

@@ -4,7 +4,7 @@ The biases and the flag are fitted on training images without augmentation, so t
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +14,11 @@ from torch.nn.utils import parameters_to_vector
 
 from coral_lightning.data.dataset import Dataset
 from coral_lightning.model.calibration.unfamiliar import UnfamiliarCheck, watched_stages
+from coral_lightning.model.cases import join_cases
 from coral_lightning.model.decoder import Decoder
 from coral_lightning.model.heads import OrdinalHead
-from coral_lightning.model.model import Calibration, Model, Validation
+from coral_lightning.model.model import Calibration, Model, TargetCalibration, Validation
+from coral_lightning.ordinal.predictions import first_places
 from coral_lightning.system.parallel import chunks
 from coral_lightning.system.progress import progress_bar
 
@@ -32,9 +34,9 @@ def calibrate(
     dataset: Dataset,
     encode: Callable[[np.ndarray], list[Tensor]],
     batch_size: int,
-    class_weights: Tensor | None,
+    class_weights: Sequence[Tensor | None],
     training_images: int = MOST_TRAINING_IMAGES,
-    left_out: Tensor | None = None,
+    left_out: Sequence[Tensor] | None = None,
 ) -> Model:
     """Return the model with a new `Calibration`.
 
@@ -43,57 +45,63 @@ def calibrate(
         dataset: Its training and validation images.
         encode: Runs the model's encoder on some rows of the dataset.
         batch_size: How many rows to give `encode` at once.
-        class_weights: The weight of each rank in refitting the biases, or None to leave them as they are. The refit
-            is kept only if it lowers the validation MAE.
-        training_images: The most training images to use.
-        left_out: What is added to each training image's logits when the model is fitted without its subject.
-            If this is given, those predictions take the place of a validation set.
+        class_weights: For each target, the weight of each rank in refitting the biases, or None to leave them as they
+            are. The refit is kept only if it lowers the validation MAE.
+        training_images: About the most training images to use.
+        left_out: For each target, what is added to the logits of each training label when the model is fitted without
+            its subject. If this is given, those predictions take the place of a validation set.
     """
-    train, target = dataset.rows("train"), dataset.target
-    val = dataset.rows("val") if left_out is None else train
+    train = dataset.graded("train")
+    val = dataset.graded("val") if left_out is None else train
     if not len(val):
-        return replace(model, calibration=Calibration(refitted=False))
-    train = np.random.RandomState(0).permutation(train)[:training_images]
-    rows, batches = np.union1d(train, val), []
+        return replace(model, calibration=Calibration((TargetCalibration(refitted=False),) * len(dataset.targets)))
+    train = np.random.RandomState(0).permutation(train)
+    sizes = np.bincount(dataset.cases)[train]
+    graded = np.union1d(train := train[sizes.cumsum() - sizes < training_images], val)
+    rows, batches = dataset.images_of(graded), []
     with progress_bar("Calibrating", len(rows)) as progress:
         for batch in chunks(rows, batch_size):
             batches.append(encode(np.array(batch)))
             progress.update(len(batch))
     views, *stages = (torch.cat(parts) for parts in zip(*batches, strict=True))
-    train_features, val_features = (views.mean(1)[np.searchsorted(rows, part)] for part in (train, val))
+    features, cases = views.mean(1), first_places(dataset.cases[rows])
 
     # The flag's limit must come from subjects that are new to it.
-    is_new = np.isin(rows, val) if left_out is None else np.unique(dataset.units[rows], return_inverse=True)[1] % 3 == 1
+    units = np.unique(dataset.units[rows], return_inverse=True)[1]
+    is_new = torch.tensor(np.isin(dataset.cases[rows], val) if left_out is None else units % 3 == 1)
     unfamiliar, before = None, model.calibration.unfamiliar
     if is_new.sum() >= _FEWEST_TO_FLAG:
         names, activations = before.stages if before else watched_stages(model.network.backbone), torch.cat(stages, 1)
-        widths = [stage.shape[1] for stage in stages]
-        unfamiliar = UnfamiliarCheck.fit(
-            names, widths, *(activations[torch.tensor(part)] for part in (~is_new, is_new))
-        )
+        widths, new_cases = [stage.shape[1] for stage in stages], torch.tensor(cases)[is_new]
+        unfamiliar = UnfamiliarCheck.fit(names, widths, activations[~is_new], activations[is_new], new_cases)
 
-    def with_head(head: OrdinalHead, refitted: bool) -> Model:
-        network = copy.copy(model.network)  # shares the backbone
-        network._modules = {**network._modules, "head": head}
-        logits = head(val_features) + (0 if left_out is None else left_out)
-        validation = Validation(logits, torch.tensor(target.values[val]), torch.tensor(dataset.units[val]))
-        calibration = Calibration(validation, unfamiliar, refitted, left_out is not None)
-        return replace(model, network=network, calibration=calibration)
+    heads, fitted = model.network.heads, []
+    for number, (target, head) in enumerate(zip(dataset.targets, model.network.heads, strict=True)):
+        severity = head.severity(head(features)) if model.spec.combine == "max" else None
+        joined = join_cases(features, torch.tensor(cases), severity)[np.unique(cases)]
+        own_train, own_val = (part[target.is_known[part]] for part in (train, val))
+        candidates = [head]
+        if (weights := class_weights[number]) is not None and len(own_val):
+            candidates.append(copy.deepcopy(head))
+            ranks = torch.tensor(target.ranks[own_train])
+            fit_head(candidates[1], joined[np.searchsorted(graded, own_train)], ranks, weights[ranks], only_biases=True)
+        labels, errors, outcomes = (torch.tensor(target.values[own_val]), torch.tensor(dataset.units[own_val])), [], []
+        for candidate in candidates if len(own_val) else ():
+            logits = candidate(joined[np.searchsorted(graded, own_val)]) + (left_out[number] if left_out else 0)
+            outcomes.append(TargetCalibration(Validation(logits, *labels), candidate is not head))
+            trial = replace(model, calibration=Calibration((outcomes[-1],) * len(heads)))
+            errors.append(validation_errors(trial, number).mean() if logits.isfinite().all() else np.inf)
+        best = int(np.argmin(errors)) if errors else 0
+        heads[number] = candidates[best]
+        fitted.append(outcomes[best] if outcomes else TargetCalibration(refitted=False))
+    calibration = Calibration((*fitted,), unfamiliar, left_out is not None)
+    return replace(model, network=model.network.with_heads(heads), calibration=calibration)
 
-    candidates = [with_head(model.network.head, refitted=False)]
-    if class_weights is not None:
-        head, ranks = copy.deepcopy(model.network.head), torch.tensor(target.ranks[train])
-        fit_head(head, train_features, ranks, class_weights[ranks], only_biases=True)
-        if head(val_features).isfinite().all():
-            candidates.append(with_head(head, refitted=True))
-    return min(candidates, key=lambda candidate: validation_errors(candidate).mean())
 
-
-def validation_errors(model: Model) -> np.ndarray:
+def validation_errors(model: Model, target: int) -> np.ndarray:
     """The absolute error of each validation image, in the scale's units."""
-    predictions = Decoder([model]).validation_predictions()
-    assert predictions is not None
-    return np.abs(predictions.errors)
+    predictions = Decoder([model], target).validation_predictions()
+    return np.zeros(0) if predictions is None else np.abs(predictions.errors)
 
 
 def fit_head(

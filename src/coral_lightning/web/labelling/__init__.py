@@ -1,0 +1,1 @@
+"""The labelling page: the table on disk, the work in hand, and the model that learns beside it."""
