@@ -4,10 +4,7 @@ import argparse
 import shutil
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from benchmarks.measuring import (
     generate_images,
@@ -18,40 +15,35 @@ from benchmarks.measuring import (
     train,
     use_fresh_cache,
 )
-from coral_lightning.data.images.cache import open_cache
-from coral_lightning.data.images.preprocessing import Preprocessing, Size
-from coral_lightning.data.prepare import prepare
-from coral_lightning.data.split.subjects import find_copies, find_subjects
-from coral_lightning.settings import DatasetSettings
 
 
 def images(work: Path, count: int) -> list[object]:
-    """The run is short and its backbone tiny, so that the data path dominates."""
-    folder = generate_images(work / "images", count, side=64)
-    use_fresh_cache(work)
-    keys = ["dataset=utkface", f"dataset.root={folder}", "backbone=tiny", "image_size=120", "trainer.max_steps=20"]
-    run, _ = train(work / "run", *keys, "head.refit=false")
-    settings, steps = DatasetSettings("utkface", str(folder)), Preprocessing(Size.of(120), Size.of(128))
-    data, preparing = timed(prepare, settings, steps)
-    cache, reopening = timed(open_cache, folder, data.table["path"].tolist(), steps)
-    _, copies = timed(find_copies, cache.records["digest"], cache.records["signature"])
-    _, subjects = timed(find_subjects, data.table, data.table["picture"], True)
-    figures = (cache.pixels.nbytes / 1e9, run.seconds, run.gigabytes, preparing, reopening, copies, subjects)
+    """The run is short and its backbone tiny, so that the data path dominates. Subjects are searched for."""
+    folder, figures = generate_images(work / "images", count, side=64), []
+    keys = [
+        "dataset=folder",
+        f"dataset.root={folder}",
+        "dataset.pattern={label}_0_0_*",
+        "backbone=tiny",
+        "image_size=64",
+    ]
+    keys += ["trainer.max_steps=20", "dataset.test_share=0.02", "dataset.val_share=0.02", "overwrite=true"]
+    for release in (None, previous_release(work)):
+        use_fresh_cache(work)
+        cold, warm = (train(work / "run", *keys, env=release)[0] for _ in range(2))
+        figures += [cold.seconds, warm.seconds, cold.gigabytes]
     return [f"{count:,}", *(f"{figure:.1f}" for figure in figures)]
 
 
-def timed(function: Callable, *arguments: object) -> tuple[Any, float]:
-    started = time.perf_counter()
-    return function(*arguments), time.perf_counter() - started
-
-
-# It also runs under release 0.2.0, for comparison.
 READ_TABLE = """
 import sys, time
-from coral_lightning.data import labels, sources
+try:
+    from coral_lightning.data.read import labels, readers
+except ImportError:  # release 0.2.0
+    from coral_lightning.data import labels, sources as readers
 from coral_lightning.settings import DatasetSettings
 started = time.perf_counter()
-table = sources.read_source(DatasetSettings("table", file=sys.argv[1])).table
+table = readers.read_source(DatasetSettings("table", file=sys.argv[1])).table
 labels.label_values(table, labels.scale_from_labels(table))
 print(f"{time.perf_counter() - started:.1f}")
 """
@@ -75,16 +67,7 @@ def main() -> None:
         (
             images,
             options.images,
-            [
-                "Images",
-                "Cache, GB",
-                "Cold run, s",
-                "Peak, GB",
-                "Warm start, s",
-                "Reopen cache, s",
-                "Copies, s",
-                "Subjects, s",
-            ],
+            ["Images", *(f"{who}{what}" for who in ("", "0.2.0: ") for what in ("cold, s", "warm, s", "GB"))],
         ),
     ]
     for step, counts, header in cases:

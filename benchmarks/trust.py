@@ -1,9 +1,7 @@
 """How far to trust runs on different datasets: what each flags as unfamiliar, and what its intervals cover."""
 
 import argparse
-from functools import partial
 from pathlib import Path
-from timeit import timeit
 
 import numpy as np
 import pandas as pd
@@ -31,17 +29,6 @@ def blurred(file: Path) -> Image.Image:
         return image.resize((BLURRED_SIZE,) * 2, Image.BILINEAR).resize(image.size, Image.BILINEAR)
 
 
-def cost_of_the_flag(run: Path) -> float:
-    """As a share of the time of a batch, from the fastest of several turns with and without it."""
-    flagging, plain = load(run), load(run)
-    plain.backend.encoders[0].stages, plain.backend.decoder.flags_unfamiliar = [], False
-    size = flagging.preprocessings[0].size
-    crops = [np.zeros((flagging.backend.batch_size, size, size, 3), np.uint8)]
-    turns = [[timeit(partial(each.infer, crops, None), number=1) for each in (flagging, plain)] for _ in range(30)]
-    with_flag, without = np.min(turns, axis=0)
-    return with_flag / without - 1
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+", help="the first is also judged by band of ranks")
@@ -55,10 +42,10 @@ def main() -> None:
         foreign = [test["file"].head(FOREIGN_IMAGES) for other, test in tests.items() if other != run]
         shares = [predictor.predict(images)["unfamiliar"].mean() for images in (own["file"], *foreign, flat, noise)]
         vague = predictor.predict(map(blurred, sample["file"]))
-        shares += [vague["unfamiliar"].mean(), covered(vague, sample["label"]).mean(), cost_of_the_flag(run)]
+        shares += [vague["unfamiliar"].mean(), covered(vague, sample["label"]).mean()]
         rows.append([run, *(f"{share:.1%}" for share in shares)])
     others = [f"Other set {number}" for number in range(1, len(runs))]
-    header = ["Flagged", "Own test images", *others, "Flat", "Noise", "Blurred", "Coverage, blurred", "Cost in time"]
+    header = ["Flagged", "Own test images", *others, "Flat", "Noise", "Blurred", "Coverage, blurred"]
     print_table(header, rows)
 
     own, rows = tests[runs[0]], []

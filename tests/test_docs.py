@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 
+import pandas as pd
 import pytest
 from helpers import ROOT, graded_folder, metrics_of, noise_image
 
@@ -15,6 +16,11 @@ def blocks(page, languages):
     return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def write_table(file, paths, **columns):
+    cells = {name: list(map(cell, range(len(paths)))) for name, cell in columns.items()}
+    pd.DataFrame({"path": paths} | cells).to_csv(file, index=False)
+
+
 @pytest.fixture
 def users_files(tmp_path):
     files = sorted(graded_folder(tmp_path / "photos", ["none", "mild", "severe"]).glob("*/*"))
@@ -22,6 +28,12 @@ def users_files(tmp_path):
     rows = [f"{file},{1 + number % 3},{number // 2}" for number, file in enumerate(files)]
     (tmp_path / "labels.csv").write_text("\n".join(["path,label,patient", *rows]))
     (tmp_path / "labels-by-site.csv").write_text("\n".join(["path,label,site", *rows]))
+    write_table(tmp_path / "readers.csv", files, ann=lambda n: n % 3, bob=lambda n: n % 2, cy=lambda n: n % 4 or "")
+    write_table(tmp_path / "knees.csv", files, kl=lambda n: n % 3, pain=lambda n: ["no", "some", "much", ""][n % 4])
+    write_table(tmp_path / "exams.csv", files, exam=lambda n: n // 2, label=lambda n: n // 2 % 3)
+    for seed, name in enumerate(["study", "site-b", "site-b-later"], 1):
+        images = sorted(graded_folder(tmp_path / "clinics" / name, range(4), 16, seed).glob("*/*"))
+        write_table(tmp_path / f"{name}.csv", images, label=lambda n: n // 16)
     for number in range(30):
         noise_image(tmp_path / f"data/utkface/{21 + number % 3}_0_0_{number}.jpg", number)
 

@@ -63,7 +63,7 @@ def test_labelling_by_keyboard_alone(page, tmp_path):
         expect(page.locator(".band").last.locator(f"[title='{name}']")).to_contain_text("yours")
         page.keyboard.press("Enter")
         wait_for(lambda: len(rows_of(table)) == before + 24)
-        assert [(row["path"], row["labelled_as"]) for row in rows_of(table)[before:]][0] == (
+        assert tuple(map(rows_of(table)[before].get, ["path", "labelled_as"])) == (
             f"photos/{name}",
             "corrected",
         )
@@ -79,13 +79,11 @@ def test_serving_shows_grades_and_downloads_the_table(page, trained, tmp_path):
         for name, content in [(MARKUP, image.read_bytes()), ("=bad.png", b"?")]
     ]
     with serving("serve", f"model={tmp_path / 'model.ckpt'}") as server:
+        page.on("filechooser", lambda chooser: chooser.set_files(files))
         page.goto(server.url)
         expect(page.get_by_role("status")).to_contain_text("No images yet")
         expect(page.locator("#choose")).to_be_enabled()
-        page.locator("#choose").focus()
-        with page.expect_file_chooser() as chooser:
-            page.keyboard.press("Enter")
-        chooser.value.set_files(files)
+        page.locator("#choose").press("Enter")
         good, bad = page.locator("article").first, page.locator("article").last
         expect(good.locator(".grade")).to_have_text(str(load(trained).predict(image)["prediction"][0]))
         for text in (MARKUP, "90% interval", "2 or higher: yes", "Red raises the grade"):

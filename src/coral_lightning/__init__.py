@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from coral_lightning.training.datamodule import OrdinalDataModule as OrdinalDataModule
     from coral_lightning.training.module import OrdinalModule as OrdinalModule
 
-__version__ = "0.3.0"
-
 # Imported on first use, so that `--help` does not wait for torch, and an ONNX server needs none.
 _HOMES = {
     "CoralHead": "model.heads",

@@ -3,8 +3,8 @@
 import sys
 from importlib import import_module
 
-from coral_lightning import __version__
 from coral_lightning.errors import explain
+from coral_lightning.version import __version__
 
 COMMANDS = {
     "label": "label a folder of images in the browser",

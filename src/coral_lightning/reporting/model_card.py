@@ -5,12 +5,12 @@ People publish this file, so it is built from counts and scores alone, and never
 
 from typing import Any
 
-from coral_lightning import __version__
 from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.reporting import summary, tables
 from coral_lightning.runs.directory import sections
 from coral_lightning.settings import TrainSettings
+from coral_lightning.version import __version__
 
 _SUBJECTS = {
     "given": "The author named the subjects, and there are {groups:,}.",

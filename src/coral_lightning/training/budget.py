@@ -17,8 +17,8 @@ class Choice(NamedTuple):
 
 LADDER = [
     Choice("convnext_atto", 64, 1, 0, 0),
-    Choice("convnext_atto", 96, 1, 0, 2000),
-    Choice("convnext_atto", 128, 1, 2, 2500),
+    Choice("convnext_atto", 96, 1, 0, 900),
+    Choice("convnext_atto", 128, 1, 1, 1400),
     Choice("convnext_atto", 160, 1, 4, 2500),
     Choice("convnext_atto", 224, 1, 6, 3000),
     Choice("convnext_tiny", 192, 4, 5, 3000),

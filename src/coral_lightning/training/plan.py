@@ -30,6 +30,7 @@ _INIT_SHARE = 0.2  # of the usual length
 _LONG_RUN = 4  # epochs; a shorter run gains nothing from strong augmentation or from averaging
 _AVERAGE = 0.99
 _IMAGES_TO_REPAY_A_SURVEY = 2000  # a time budget that trains on fewer is better spent on training
+_EPOCHS_TO_REPAY_MIRRORS = 2.5
 _STRIDE = 32  # of the backbones that keep an image's shape
 Settings = TypeVar("Settings")
 
@@ -153,7 +154,7 @@ def decide_plan(settings: TrainSettings, data: Outline, parent: ModelSpec | None
     plan = _complete(settings, data, parent)
     steps = None if has_length else max(10, round(seen / min(images, plan.batch_size * data.case_size)))
     plan = replace(plan, backbone=replace(plan.backbone, detailed_size=None), estimated_steps=steps)
-    return plan if seen >= _IMAGES_TO_REPAY_A_SURVEY else plan.after(Survey())
+    return plan if seen >= max(_IMAGES_TO_REPAY_A_SURVEY, _EPOCHS_TO_REPAY_MIRRORS * images) else plan.after(Survey())
 
 
 def _check(settings: TrainSettings, devices: int) -> None:
