@@ -61,6 +61,10 @@ def test_labelling_by_keyboard_alone(page, tmp_path):
         name, before = page.locator(".tile").nth(1).get_attribute("title"), len(rows_of(table))
         page.keyboard.press("3")
         expect(page.locator(".band").last.locator(f"[title='{name}']")).to_contain_text("yours")
+        while "More" in page.locator("#accept").inner_text():
+            page.keyboard.press("Enter")
+            page.wait_for_timeout(300)
+        assert len(rows_of(table)) == before + 1
         page.keyboard.press("Enter")
         wait_for(lambda: len(rows_of(table)) == before + 24)
         assert tuple(map(rows_of(table)[before].get, ["path", "labelled_as"])) == (

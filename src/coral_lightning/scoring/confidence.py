@@ -65,7 +65,7 @@ class Subjects:
         shares, results = sizes[sizes > 0] / sizes.sum(), totals[sizes > 0] / sizes[sizes > 0]
         lower = -_upper_limit(-results, shares, -mean.extremes[0], level)
         upper = _upper_limit(results, shares, mean.extremes[1], level)
-        return np.clip([lower, upper], *mean.limits).tolist()
+        return (np.clip([lower, upper], *mean.limits) + 0.0).tolist()  # adding zero turns -0.0 into 0.0
 
     def difference_interval(self, differences: np.ndarray, step: float, level: float = 0.95) -> list[float] | None:
         """Return the interval of the mean difference between two models' errors. Ranks lie `step` apart."""

@@ -35,7 +35,9 @@ async function save(changes) {
 async function advance() {
   const rest = task.mode === "sheet" ? [] : task.images.slice(1);
   task = rest.length ? { ...task, images: rest } : await requestJson("next");
+  task.isNew = true;
   chosen = 0;
+  byId("stage").scrollTop = 0;
   draw();
 }
 
@@ -50,6 +52,7 @@ async function grade(rank) {
 async function accept() {
   if (task.mode === "review") return grade(task.images[0].rank);
   if (task.mode !== "sheet") return;
+  if (!task.isSeen) return byId("stage").scrollBy(0, 0.85 * byId("stage").clientHeight);
   const open = task.images.filter((image) => image.rank === null);
   await save(open.map((image) => ({ image, rank: image.suggestion, how: "accepted" })));
   await advance();
@@ -104,6 +107,8 @@ function tile(image, place) {
     const aspect = Math.min(2, Math.max(0.75, picture.naturalWidth / picture.naturalHeight));
     byId("stage").style.setProperty("--aspect", aspect);
     byId("stage").classList.toggle("wide", aspect > 1.4);
+    if (task.isNew) task.isSeen = task.isNew = false; // the tiles have only now got their size
+    drawAccept();
   };
   const handlers = { onclick: () => choose(place), ondblclick: toggleLens };
   const mark = image.rank !== null && element("span", {}, "yours");
@@ -150,11 +155,20 @@ function hint() {
     : "Choose this image's grade. Suggestions begin after about 25 labels of at least two grades.";
 }
 
+// Nothing is accepted unseen, so on a small screen the button first scrolls through the screenful.
+function drawAccept() {
+  const { scrollTop, clientHeight, scrollHeight } = byId("stage");
+  task.isSeen ||= scrollTop + clientHeight > scrollHeight - 40;
+  byId("accept").firstChild.textContent = task.mode === "review" ? "Keep " : task.isSeen ? "Accept " : "More ";
+}
+
 function draw() {
+  const { scrollTop } = byId("stage");
   byId("stage").replaceChildren(...{ sheet, single, review: single, done }[task.mode]());
+  byId("stage").scrollTop = scrollTop;
   byId("hint").textContent = hint();
   byId("accept").hidden = !["sheet", "review"].includes(task.mode);
-  byId("accept").firstChild.textContent = task.mode === "review" ? "Keep " : "Accept ";
+  drawAccept();
   byId("undo").disabled = !history.length;
   for (const id of ["zoom", "skip", "ungradable"]) byId(id).disabled = !task.images.length;
   byId("lens").close();
@@ -213,6 +227,8 @@ Object.assign(actions, { closer: () => magnify(2), farther: () => magnify(0.5) }
 const shortcuts = { enter: "accept", s: "skip", u: "undo", z: "zoom", x: "ungradable", "+": "closer", "=": "closer", "-": "farther" };
 for (const [id, action] of Object.entries(actions)) byId(id).onclick = () => step(action);
 
+byId("stage").onscroll = drawAccept;
+addEventListener("resize", drawAccept);
 addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase();
   const rank = state?.grades.findIndex((each) => each.key === key) ?? -1;
