@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from helpers import metrics_of, rows_of, run_process, synthetic_root
+from helpers import graded_folder, metrics_of, rows_of, run_process, synthetic_root, table_at
 
-from coral_lightning import load
+from coral_lightning import fit, load, run_command
 from coral_lightning.data.batches import PixelStore
 from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.model.network import OrdinalNetwork
 from coral_lightning.model.spec import Architecture
 from coral_lightning.training.acceleration import accelerate
-from coral_lightning.training.module import TrainingLoss
+from coral_lightning.training.loss import TrainingLoss
 
 pytestmark = pytest.mark.gpu
 
@@ -83,3 +83,32 @@ def test_running_out_of_memory_names_the_key(tmp_path):
     keys = ["backbone=resnet34", "backbone.pretrained=false", "image_size=2048", "dataset.count=400", "batch_size=280"]
     result = run_process("train", "experiment=smoke", *keys, f"hydra.run.dir={tmp_path}")
     assert result.returncode and "lower batch_size" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "dataset.targets=[first,second] acceleration=graph",
+        "dataset.raters=[first,second] acceleration=graph",
+        "dataset.label_column=first dataset.case_column=exam dataset.combine=max",
+        "dataset.targets=[first,second] dataset.case_column=exam experiment=instant backbone=tiny",
+    ],
+)
+def test_targets_raters_and_cases_learn(tmp_path, keys):
+    files = sorted(graded_folder(tmp_path / "photos", [0, 1, 2], 120).glob("*/*"))
+    grades = [file.parent.name for file in files]
+    table_at(tmp_path, path=files, first=grades, second=grades, exam=np.arange(len(files)) // 2)
+    given = ["experiment=demo", "dataset.groups=none", *keys.split()]
+    metrics = fit(*given, data=tmp_path / "labels.csv", output=tmp_path / "run").metrics
+    assert "CPU" not in metrics["training"]["hardware"] and metrics["test"]["mae"] < 0.2
+
+
+def test_the_commands_that_use_a_model_agree_with_the_cpu(trained, tmp_path):
+    def scores(device):
+        keys = [f"model={trained}", f"device={device}", "precision=fp32", "stress=true"]
+        return run_command("evaluate", *keys, f"output={tmp_path / device}")["test"]
+
+    assert scores("cuda")["mae"] == pytest.approx(scores("cpu")["mae"], abs=0.03)
+    image = next(synthetic_root(trained).rglob("*.png"))
+    run_command("predict", f"model={trained}", f"input={image}", f"heatmaps={tmp_path / 'maps'}", "device=cuda")
+    assert len(list((tmp_path / "maps").rglob("*.png"))) == 1

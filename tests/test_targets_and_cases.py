@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 from helpers import metrics_of, model_of, prepared, rows_of, table_at
 from hypothesis import given
@@ -169,3 +170,12 @@ def test_an_exported_file_grades_cases_too(run, table, tmp_path, precision):
 def test_cases_on_two_devices_and_in_closed_form(table, tmp_path, keys):
     test = fit(*QUICK, *TARGETS, "dataset.case_column=exam", *keys, data=table, output=tmp_path).metrics["test"]
     assert all(part["mae"] < 0.6 * part["baseline_mae"] for part in test["targets"].values())
+
+
+@pytest.mark.parametrize("cases", [[], ["dataset.case_column=exam"]])
+def test_targets_train_on_kept_outputs_of_frozen_stages(table, tmp_path, cases):
+    torch.save(timm.create_model("test_convnext", num_classes=0).state_dict(), weights := tmp_path / "weights.pt")
+    backbone = ["backbone=timm", "backbone.name=test_convnext", f"backbone.pretrained={weights}", "backbone.frozen=1"]
+    keys = [*QUICK, *TARGETS, *backbone, *cases, "image_size=32", "augment=false", "trainer.max_epochs=3"]
+    test = fit(*keys, data=table, output=tmp_path / "run").metrics["test"]
+    assert test["targets"]["colour"]["mae"] < 0.2

@@ -30,7 +30,7 @@ class TrainingLoss(nn.Module):
         if shares is None:
             task_weights, class_weights = self.weights[0]
             return (self.network.head.losses(self.network(pixels), ranks, task_weights) * class_weights[ranks]).mean()
-        places = torch.arange(len(pixels), device=pixels.device)
+        places = torch.arange(len(ranks), device=ranks.device)  # `FrozenOutputs` may pass fewer pixels
         counts = (places == (places if cases is None else cases)).float()  # a case counts once, through its first image
         totals = []
         for number, (head, logits) in enumerate(zip(self.network.heads, self.network.logits(pixels), strict=True)):

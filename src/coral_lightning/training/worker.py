@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,10 @@ def _decode_while_importing(config: dict[str, Any]) -> None:
     from coral_lightning.configuration.stored import settings_from
     from coral_lightning.training.setup import decode_ahead
 
-    if not os.fork():
+    # Python warns of a fork beside threads. The only ones so far are numpy's, which are made to survive it.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        is_child = os.fork() == 0
+    if is_child:
         try:
             decode_ahead(settings_from(config))
         finally:
