@@ -86,6 +86,7 @@ class DatasetSettings:
 
 LARGEST_CASE, MOST_TRAINED_OF_A_CASE = 2000, 32  # images; each epoch draws its own from a larger case
 CONTAINER_SUFFIXES = (".parquet", ".pq", ".npz")  # tables that may hold their images
+MIRRORS = ("flip", "flip_vertical")  # the keys under dataset.augment
 FACE_SET_NAMES = ("utkface", "morph2", "afad", "cacd")
 # The keys that only some built-in readers use, and those readers.
 READERS_OF_KEY = {

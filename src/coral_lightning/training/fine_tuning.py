@@ -16,6 +16,7 @@ from coral_lightning.model.calibration.fitting import MOST_TRAINING_IMAGES, cali
 from coral_lightning.model.model import Model
 from coral_lightning.runs.checkpoint import pack, unpack, write_checkpoint
 from coral_lightning.runs.directory import RunDirectory
+from coral_lightning.settings import MIRRORS
 from coral_lightning.system.progress import say
 from coral_lightning.training.acceleration import Accelerate
 from coral_lightning.training.budget import FINISHING_SECONDS
@@ -25,7 +26,7 @@ from coral_lightning.training.module import OrdinalModule
 from coral_lightning.training.new_model import Trained
 from coral_lightning.training.optimization import learning_rates
 from coral_lightning.training.pace import Deadline, Pace, Progress, fastest_of
-from coral_lightning.training.plan import MIRRORS, Plan
+from coral_lightning.training.plan import Plan
 from coral_lightning.training.schedule import make_schedule
 from coral_lightning.training.setup import Setup
 from coral_lightning.training.trainer import Hardware, create_trainer

@@ -15,14 +15,14 @@ from coral_lightning.configuration.overrides import CONF
 from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.model.spec import Architecture, ModelSpec
-from coral_lightning.settings import FACE_SET_NAMES, AugmentSettings, TrainSettings
+from coral_lightning.settings import FACE_SET_NAMES, MIRRORS, AugmentSettings, TrainSettings
 from coral_lightning.training.budget import FACE_LADDER, LADDER, affordable_images
+from coral_lightning.training.key_checks import check_keys
 from coral_lightning.training.schedule import Schedule, make_schedule
 
 LARGEST_BATCH, _SMALLEST_BATCH = 256, 16
 _FEWEST_CASES = 4  # in a batch
 _AUTO = "auto"
-MIRRORS = ("flip", "flip_vertical")
 _LENGTH, _LITE_LENGTH = (10, 300), (6, 200)  # epochs, and the fewest steps
 _STEPS_PER_EPOCH, _LITE_IMAGES_PER_SQUARED_BATCH = 32, 16
 _PIXELS_IN_A_LAPTOPS_BATCH = 128 * 120**2
@@ -121,7 +121,7 @@ def decide_plan(settings: TrainSettings, data: Outline, parent: ModelSpec | None
         parent: The model that `init` names, if any.
         machine: The number of devices, and a way to measure their speed.
     """
-    _check(settings, machine.devices)
+    check_keys(settings, machine.devices)
     settings = _following(settings, parent) if parent else _with_recipes_backbone(settings)
     if settings.time_budget is None or machine.seconds_per_image is None or settings.head.closed_form:
         return _complete(settings, data, parent)
@@ -155,35 +155,6 @@ def decide_plan(settings: TrainSettings, data: Outline, parent: ModelSpec | None
     steps = None if has_length else max(10, round(seen / min(images, plan.batch_size * data.case_size)))
     plan = replace(plan, backbone=replace(plan.backbone, detailed_size=None), estimated_steps=steps)
     return plan if seen >= max(_IMAGES_TO_REPAY_A_SURVEY, _EPOCHS_TO_REPAY_MIRRORS * images) else plan.after(Survey())
-
-
-def _check(settings: TrainSettings, devices: int) -> None:
-    batch, augment = settings.batch_size, settings.dataset.augment
-    if batch is not None and (batch % devices or batch < 2 * devices):
-        raise UserError(
-            f"batch_size={batch} is the total over {devices} device(s), "
-            f"so it must be a multiple of {devices} and at least {2 * devices}."
-        )
-    if not isinstance(settings.backbone.pretrained, bool | str | None):
-        raise UserError(f"backbone.pretrained={settings.backbone.pretrained} must be true, false or a weights file.")
-    if settings.time_budget is not None and not settings.time_budget > 0:
-        raise UserError(f"time_budget={settings.time_budget} must be a number of seconds.")
-    if settings.time_budget is not None and devices > 1:
-        raise UserError("time_budget measures one device. Drop it, or set trainer.devices=1.")
-    require_choice("train_on", settings.train_on, ["ratings", "consensus"])
-    require_choice("dataset.combine", settings.dataset.combine, ["mean", "max"])
-    if settings.dataset.case_column is None and settings.dataset.combine != "mean":
-        raise UserError("dataset.combine joins the images of a case, so it needs dataset.case_column.")
-    if settings.head.closed_form and devices > 1:
-        raise UserError("experiment=instant uses one device. Set trainer.devices=1.")
-    for key in MIRRORS:
-        if not isinstance(mirror := getattr(augment, key), bool):
-            require_choice(f"dataset.augment.{key}", mirror, ["true", "false", _AUTO])
-    if settings.augment is not None:
-        require_choice("augment", str(settings.augment).lower(), ["true", "false", "light"])
-    for name in ("shift", "min_scale", "colour", "erase", "tint", "blur", "noise"):
-        if not 0 <= (share := getattr(augment, name)) <= 1 or (name == "min_scale" and share == 0):
-            raise UserError(f"dataset.augment.{name}={share} must be a share between 0 and 1.")
 
 
 def _with_recipes_backbone(settings: TrainSettings) -> TrainSettings:
