@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torch
 from helpers import noise_image
+from safetensors.torch import save_file
 
 from coral_lightning import errors
 from coral_lightning.__main__ import COMMANDS
@@ -65,12 +67,19 @@ def test_mistakes_get_a_remedy(cli, arguments, message):
     assert message in outcome.error and "Error executing job" not in outcome.err, outcome
 
 
-def test_no_network_names_the_ways_out(cli, monkeypatch):
+def test_no_network_names_the_ways_out_and_downloaded_weights_need_none(cli, monkeypatch, tmp_path):
     def offline(*_, **__):
         raise ConnectionError
 
     monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", offline)
-    assert "backbone.pretrained=false" in cli("train", "experiment=smoke", "backbone=resnet34").error
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    keys = ["train", "experiment=smoke", "backbone=timm", "backbone.name=test_resnet", "trainer.max_steps=1"]
+    assert "backbone.pretrained=false" in cli(*keys).error
+    for part in ("refs", "snapshots/abc"):
+        (tmp_path / "models--timm--test_resnet.r160_in1k" / part).mkdir(parents=True)
+    (cached := tmp_path / "models--timm--test_resnet.r160_in1k/refs/main").write_text("abc")
+    save_file(timm.create_model("test_resnet").state_dict(), cached.parents[1] / "snapshots/abc/model.safetensors")
+    assert not cli(*keys).error
 
 
 def test_a_missing_extra_names_the_install_command(cli, monkeypatch):

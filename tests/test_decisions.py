@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import graded_folder, metrics_of, rows_of, run_process, synthetic_root
+from helpers import blotches, graded_folder, metrics_of, rows_of, run_process, synthetic_root, table_at
+from PIL import Image
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
-from coral_lightning import UserError, load, run_command
+from coral_lightning import UserError, fit, load, run_command
 from coral_lightning.data.augment import DRAWS_PER_IMAGE, augment
 from coral_lightning.data.images.preprocessing import Size
 from coral_lightning.inference.stress import CHANGES
@@ -225,10 +226,71 @@ def test_the_model_card_has_the_scores_and_gaps_but_no_path_or_id(train, tmp_pat
     files = sorted(graded_folder(tmp_path / "secret-clinic", [0, 1, 2], 14).glob("*/*"))
     table = pd.DataFrame(
         {"path": files, "label": [file.parent.name for file in files], "patient": [f"Meier{n // 2}" for n in range(42)]}
-    )
+    ).assign(scanned_by=["Dr Meier", "Dr Meiers"] * 21)
     run = train("image_size=16", data=table)
     card = (run / "model-card.md").read_text()
     assert (
         f"{metrics_of(run)['test']['mae']:.3f}" in card and card.count("> TO FILL IN") >= 4 and "there are 21" in card
     )
     assert not re.search(rf"secret|Meier|\.png|{tmp_path.name}", card)
+
+
+def test_a_calibrated_model_knows_the_images_that_calibrated_it(trained, harsh_site, tmp_path):
+    site = tmp_path / "site.ckpt"
+    run_command("calibrate", f"model={trained}", *harsh_site, "split=val", f"output={site}")
+    test = run_command("evaluate", f"model={site}", *harsh_site, "split=all", f"output={tmp_path / 'scores'}")["test"]
+    assert test["calibrated_on"] == 120 and test["unseen"]["n"] <= 120
+    with pytest.raises(UserError, match="to train or to calibrate"):
+        run_command("compare", f"models=[{trained},{site}]", *harsh_site, "split=val", f"output={tmp_path / 'both'}")
+
+
+@pytest.fixture(scope="module")
+def clinics(isolated, tmp_path_factory):
+    """Two sites that both number their patients from 0, and models of the first one's columns."""
+    root = tmp_path_factory.mktemp("clinics")
+    for seed, name in enumerate("ab"):
+        files = [blotches(root / name / f"{number}.png", 1000 * seed + number) for number in range(120)]
+        table_at(root, f"{name}.csv", path=files, kl=[0, 1] * 60, pain=[0, 0, 1, 1] * 30, patient=range(120))
+    models = {name: [f"dataset.label_column={name}"] for name in ("kl", "pain")}
+    models |= {"both": ["dataset.targets=[kl,pain]"], "cases": [*models["kl"], "dataset.case_column=patient"]}
+    for name, keys in models.items():
+        quick = ["experiment=instant", "backbone=tiny", "image_size=32", "dataset.group_column=patient"]
+        fit(*quick, *keys, data=root / "a.csv", output=root / name)
+    return root
+
+
+def test_patients_with_the_same_numbers_at_a_new_site_can_be_renamed(clinics, cli):
+    keys = [f"model={clinics}/kl", "dataset=table", f"dataset.file={clinics}/b.csv", "dataset.label_column=kl"]
+    assert "96 images or cases count as learned from only" in cli("calibrate", *keys, "output=1.ckpt").out
+    assert run_command("calibrate", *keys, "dataset.group_column='b-{patient}'", "output=2.ckpt")["after"]["n"] == 120
+
+
+def test_copies_of_training_images_count_as_trained_on(clinics, tmp_path):
+    table = pd.read_csv(clinics / "a.csv").drop(columns="patient")
+    for number, path in enumerate(table["path"]):
+        Image.open(path).save(tmp_path / f"{number}.jpg", quality=95)
+    table.assign(path=[f"{number}.jpg" for number in range(120)]).to_csv(tmp_path / "saved.csv", index=False)
+    for file, count in (tmp_path / "saved.csv", 96), (clinics / "b.csv", 0):
+        keys = ["dataset=table", f"dataset.file={file}", "dataset.label_column=kl", f"output={tmp_path / file.stem}"]
+        assert run_command("evaluate", f"model={clinics}/kl", *keys)["test"]["trained_on"] == count
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [("kl pain", "different columns"), ("pain both", "different columns"), ("kl cases", "cases grades cases and")],
+)
+def test_compare_refuses_models_of_different_tasks(clinics, cli, names, message):
+    models = ",".join(f"{clinics}/{name}" for name in names.split())
+    assert message in cli("compare", f"models=[{models}]", "target=kl", "output=compared").error
+
+
+def test_a_target_keeps_its_operating_point_only_at_the_site_that_set_it(clinics, tmp_path):
+    def points(model, site, target):
+        data = ["dataset=table", f"dataset.file={clinics}/{site}.csv", "dataset.group_column='new-{patient}'"]
+        promise = [f"dataset.targets=[{target}]", f"target={target}", "at_least=1", "sensitivity=0.5"]
+        run_command("calibrate", f"model={model}", *data, *promise, f"output={tmp_path}/{site}-{target}.ckpt")
+        return [bool(part.operating_point) for part in load(tmp_path / f"{site}-{target}.ckpt").description.targets]
+
+    assert points(clinics / "both", "b", "kl") == [True, False]
+    assert points(tmp_path / "b-kl.ckpt", "b", "pain") == [True, True]
+    assert points(tmp_path / "b-pain.ckpt", "a", "kl") == [True, False]

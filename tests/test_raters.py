@@ -130,3 +130,27 @@ def test_a_run_with_raters_reports_them_and_its_splits_can_be_trained_on(train, 
     assert "&lt;b&gt;bob" in (run / "report.html").read_text()
     again = train("image_size=24", data=run / "splits.csv", name="again")
     assert rows_of(again / "splits.csv") == rows_of(run / "splits.csv")
+
+
+def test_a_second_reading_that_differs_is_refused_unless_rounds_are_named(tmp_path, paths):
+    table = table_at(tmp_path, path=paths * 2, label=[0, 2] * 40 + [1, 2] * 40, reader="ann", round=[1] * 80 + [2] * 80)
+    with pytest.raises(UserError, match=r"by ann: rows \[2, 82\]"):
+        prepared(**table, rater_column="reader")
+    assert set(prepared(**table, rater_column="{reader}-{round}").target.ratings.raters) == {"ann-1", "ann-2"}
+
+
+@pytest.mark.parametrize(("third", "row"), [(range(20, 100), 2), ([1] * 9 + [44] + [2] * 70, 11), ([0, 5] * 40, None)])
+def test_ratings_far_outside_those_of_the_others_are_named(tmp_path, paths, third, row):
+    grades = [path[0] for path in paths]
+    table = table_at(tmp_path, path=paths, ann=grades, bob=grades, cy=third) | {"raters": ["ann", "bob", "cy"]}
+    if row:
+        with pytest.raises(UserError, match=rf"from 0 to 3, but 'cy' gives:\s+row {row},"):
+            prepared(**table)
+    else:
+        assert prepared(**table).target.scale.ranks == (0, 1, 2, 3, 5)
+
+
+def test_the_split_of_means_of_words_is_written_as_words(tmp_path, paths):
+    table = table_at(tmp_path, path=paths, a=["low", "high"] * 40, b="high", c=["low", "high"] * 40)
+    dataset = prepared(**table, raters=list("abc"), ranks=["low", "high"], consensus="mean")
+    assert dataset.table["label"].tolist() == ["low", "high"] * 40

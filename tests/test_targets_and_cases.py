@@ -179,3 +179,11 @@ def test_targets_train_on_kept_outputs_of_frozen_stages(table, tmp_path, cases):
     keys = [*QUICK, *TARGETS, *backbone, *cases, "image_size=32", "augment=false", "trainer.max_epochs=3"]
     test = fit(*keys, data=table, output=tmp_path / "run").metrics["test"]
     assert test["targets"]["colour"]["mae"] < 0.2
+
+
+def test_left_out_predictions_are_saved_for_targets_with_blanks(table, tmp_path):
+    run = fit(*QUICK, *TARGETS, "experiment=instant", "backbone=tiny", data=table, output=tmp_path)
+    rows = rows_of(tmp_path / "val_predictions.csv")
+    assert len(rows) == run.metrics["val"]["n"] and {row["size_prediction"] for row in rows} == {"0", "1", "2"}
+    colours = [row for row in rows if row["colour_prediction"]]
+    assert len(colours) == run.metrics["val"]["targets"]["colour"]["n"] < len(rows)

@@ -141,7 +141,7 @@ class Dataset:
 
         A column for each named target follows, and a number for each `case` if there are cases.
         """
-        labels = {target.name or "label": target.scale.labels_at(target.values) for target in self.targets}
+        labels = {target.name or "label": target.written_labels for target in self.targets}
         labels = {"label": next(iter(labels.values()))} | labels
         columns = {"path": self.images.paths, "label": labels["label"], "split": self.splits, "group": self.groups}
         whole = {name: pd.Series(cells, dtype=object if None in cells else None) for name, cells in labels.items()}

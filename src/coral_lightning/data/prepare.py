@@ -76,7 +76,8 @@ def load_dataset(
         )
     if "case" in table:
         sizes = np.unique(cases, return_counts=True)[1]
-        notes.append(f"The images form {len(sizes):,} cases of {sizes.min():,} to {sizes.max():,} images.")
+        span = " to ".join(f"{size:,}" for size in sorted({sizes.min(), sizes.max()}))
+        notes.append(f"The images form {len(sizes):,} cases of {span} images.")
     for rated in (target for target in targets if target.ratings):
         notes.append(f"The label{f' of {rated.name}' * bool(rated.name)} is the {settings.consensus} of the ratings.")
     splits, facts = table["split"].to_numpy(object), (attributes, source.excluded, (*notes,), "case" in table)
@@ -129,7 +130,10 @@ def _refuse_bad_images(source: Source, cache: ImageCache, skip_bad: bool) -> Non
         remedy = "Mend them." if is_all else "Mend them, or leave them out with dataset.skip_bad=true."
         if is_all and set(bad.values()) == {MISSING}:
             remedy = "Set dataset.root to a folder that has these images somewhere below it."
-        lines = listing([f"{path}: {reason}" for path, reason in bad.items()], most=10 if is_all else 50)
+        table = source.table
+        rows = dict(zip(table["path"], table["row"].map(" (row {})".format), strict=True)) if "row" in table else {}
+        causes = [f"{path}: {reason}{rows.get(path, '')}" for path, reason in bad.items()]
+        lines = listing(causes, most=10 if is_all else 50)
         raise UserError(f"{len(bad):,} of {count:,} images under {source.root} cannot be used:\n{lines}\n{remedy}")
 
 

@@ -39,6 +39,8 @@ class Provenance:
     validation_groups: np.ndarray = field(default_factory=_no_digests)
     test_paths: np.ndarray = field(default_factory=_no_digests)
     key_id: int = 0  # tells which secret made the last three, without revealing it
+    calibration_images: np.ndarray = field(default_factory=_no_digests)  # those given to `calibrate`
+    calibration_groups: np.ndarray = field(default_factory=_no_digests)
 
     @staticmethod
     def of(dataset: "Dataset", settings: dict[str, Any], parent: "Provenance | None") -> "Provenance":
@@ -73,6 +75,20 @@ class Provenance:
     def without_locations(self) -> "Provenance":
         """As it may be shared: without the paths of the user's machine."""
         return replace(self, dataset=self.dataset | {key: None for key in LOCATION_KEYS if key in self.dataset})
+
+    def calibrated_on(self, dataset: "Dataset", rows: np.ndarray) -> "Provenance":
+        """The record after `calibrate` has used these images."""
+        subjects = _name_digests(set(dataset.subjects.names[rows]) - {""})
+        return replace(
+            self,
+            calibration_images=np.union1d(self.calibration_images, dataset.images.digests[rows]),
+            calibration_groups=np.union1d(self.calibration_groups, subjects),
+        )
+
+    def was_calibrated_on(self, digests: np.ndarray, key: "Key") -> np.ndarray:
+        """Whether `calibrate` has used each image, or the subject that its value of `key` names."""
+        subjects = np.isin(_name_digests(key.values), self.calibration_groups)[key.codes]
+        return np.isin(digests, self.calibration_images) | subjects
 
     def was_tested(self, paths: Iterable[str]) -> np.ndarray:
         """Whether each path is one of the model's test images."""

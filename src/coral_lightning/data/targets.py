@@ -12,7 +12,7 @@ from coral_lightning.data.read.labels import label_values, scale_from_labels, sc
 from coral_lightning.data.read.source import Source
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.ordinal.ratings import Ratings
-from coral_lightning.ordinal.scale import Scale
+from coral_lightning.ordinal.scale import Label, Scale
 from coral_lightning.settings import DatasetSettings
 from coral_lightning.system.digests import digest
 
@@ -35,6 +35,12 @@ class Target:
     def ranks(self) -> np.ndarray:
         """The index of the rank nearest to each value. A blank gets the index past the last rank."""
         return np.where(self.is_known, self.scale.indices(self.values), len(self.scale))
+
+    @property
+    def written_labels(self) -> list[Label | None]:
+        """The labels as a table can hold them. A mean of words becomes the nearest word."""
+        nearest = np.append(self.scale.values, np.nan)[self.ranks]
+        return self.scale.labels_at(self.values if self.scale.is_numeric else nearest)
 
     @property
     def has_shares(self) -> bool:

@@ -9,8 +9,9 @@ import numpy as np
 
 from coral_lightning.errors import UserError
 from coral_lightning.inference.evaluation import has_whole_photos, predict_rows
-from coral_lightning.inference.labelled import chosen_target, met_before, open_labelled
+from coral_lightning.inference.labelled import chosen_target, met_before, open_labelled, same_names_remark
 from coral_lightning.inference.predictor import Predictor
+from coral_lightning.model.spec import TargetSpec
 from coral_lightning.ordinal.predictions import Predictions
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.scoring.decisions import decision_metrics
@@ -35,8 +36,7 @@ def compare_models(
         raise UserError("compare takes faces that are cut out already. Run align first.")
     specs = {name: chosen_target(predictor, target) for name, predictor in predictors.items()}
     (first, *_), (own, *others) = predictors.values(), specs.values()
-    if len(named := {spec.name.casefold() for spec in specs.values()} - {""}) > 1:
-        raise UserError(f"These models predict different targets: {', '.join(sorted(named))}.")
+    notes = _refuse_other_tasks(predictors, specs, has_own_labels=settings.name is not None)
     if odd := [
         spec.scale
         for spec in others
@@ -48,11 +48,16 @@ def compare_models(
     dataset, split = open_labelled(first, settings, split)
     labels = next(part for part in dataset.targets if part.name == own.name)
     graded = dataset.graded("test")[labels.is_known[dataset.graded("test")]]
-    met = {name: met_before(predictor, dataset).any(0) for name, predictor in predictors.items()}
-    is_met = {name: np.isin(dataset.units[graded], dataset.units[flags]) for name, flags in met.items()}
+    met = {name: met_before(predictor, dataset) for name, predictor in predictors.items()}
+    is_met = {
+        name: np.isin(dataset.units[graded], dataset.units[own.learned_from | own.calibrated_on])
+        for name, own in met.items()
+    }
+    notes += same_names_remark(np.any([own.by_name_alone[graded] for own in met.values()], 0).sum())
     if not len(rows := graded[~np.any(list(is_met.values()), 0)]):
         raise UserError(
-            f"Each of the {len(graded):,} images, or its subject, was learned from by one of the models. Give new ones."
+            f"Each of the {len(graded):,} images, or its subject, was used to train or to calibrate one of the models. "
+            f"Give new ones. {' '.join(notes)}"
         )
 
     scale = (
@@ -62,7 +67,6 @@ def compare_models(
     )
     predictions, models = {}, []
     for name, predictor in predictors.items():
-        predictor.require_fit_for_cases(dataset.has_cases)
         ready = replace(
             dataset,
             images=dataset.images.prepared_as(predictor.preprocessings[0]),
@@ -85,7 +89,7 @@ def compare_models(
             }
             | decision
         )
-    notes = [
+    notes += [
         f"{name} does not record its training images, so some of these may be among them."
         for name, predictor in predictors.items()
         if not all(len(part.training_images) for part in predictor.description.provenances)
@@ -95,6 +99,26 @@ def compare_models(
         predictions,
         counts | {"models": models, "differences": _differences(predictions), "notes": [*dataset.notes, *notes]},
     )
+
+
+def _refuse_other_tasks(
+    predictors: dict[str, Predictor], specs: dict[str, TargetSpec], has_own_labels: bool
+) -> list[str]:
+    """Two tables may have two names for one grade, so with a dataset to score against, other names only get a note."""
+    kinds = {bool(predictor.description.specs[0].combine): name for name, predictor in predictors.items()}
+    if len(kinds) > 1:
+        raise UserError(f"{kinds[True]} grades cases and {kinds[False]} single images, so they cannot be compared.")
+    columns = {}
+    for name, predictor in predictors.items():
+        column = specs[name].name or predictor.description.provenances[0].dataset.get("label_column")
+        if isinstance(column, str) and column != DatasetSettings.label_column:
+            columns[column.casefold()] = f"{column!r} by {name}"
+    if len(columns) < 2:
+        return []
+    problem = f"These models learned different columns: {', '.join(columns.values())}."
+    if not has_own_labels or len({spec.name.casefold() for spec in specs.values()} - {""}) > 1:
+        raise UserError(f"{problem} If those are one grade, name the labels to score against with dataset=...")
+    return [f"{problem} The comparison holds only if those are one grade."]
 
 
 def _differences(predictions: dict[str, Predictions]) -> list[dict[str, Any]]:

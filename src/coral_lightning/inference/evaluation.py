@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from coral_lightning.data.dataset import Dataset
 from coral_lightning.data.findings import summarise
 from coral_lightning.errors import UserError, listing
 from coral_lightning.inference.inputs import Inputs
-from coral_lightning.inference.labelled import met_before, open_labelled
+from coral_lightning.inference.labelled import Met, met_before, open_labelled, same_names_remark
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.inference.scoring import score_targets, score_validation, validation_predictions
 from coral_lightning.inference.subgroups import subgroups
-from coral_lightning.ordinal.predictions import Predictions
+from coral_lightning.ordinal.predictions import Predictions, frame_of
 from coral_lightning.settings import FACE_SET_NAMES, DatasetSettings
 from coral_lightning.system.parallel import whole_chunks
 from coral_lightning.system.progress import progress_bar
@@ -53,14 +54,12 @@ def evaluate_on(
         for target, part in zip(dataset.targets, predict_rows(predictor, dataset, rows, level, by, found), strict=True)
     ]
 
-    trained_on, validated_on, known_subject = (part[rows] for part in met_before(predictor, dataset))
-    test = score_targets(
-        predictor, predictions, level, dataset, rows, trained_on | validated_on | known_subject, prevalence
-    )
-    test |= {"split": split, "trained_on": int(trained_on.sum()), "validated_on": int(validated_on.sum())}
+    met = Met(*(flags[rows] for flags in met_before(predictor, dataset)))
+    test = score_targets(predictor, predictions, level, dataset, rows, met.learned_from | met.calibrated_on, prevalence)
+    test["split"] = split
+    test |= {name: int(getattr(met, name).sum()) for name in ("trained_on", "validated_on", "calibrated_on")}
     notes, trained_name = data["notes"], origin.dataset.get("name")
-    if shared := (known_subject & ~trained_on & ~validated_on).sum():
-        notes.append(f"Leak: {shared:,} images show a subject whose name also occurs in training or validation.")
+    notes += [f"Leak: {remark}" for remark in same_names_remark(met.by_name_alone.sum())]
     if not origin.rank_counts:
         notes.append("This checkpoint does not record its training data, so the baselines come from these labels.")
     if settings.name in FACE_SET_NAMES and trained_name in FACE_SET_NAMES and settings.name != trained_name:
@@ -68,7 +67,7 @@ def evaluate_on(
     if predictor.description.specs[0].combine and not dataset.has_cases:
         notes.append("This model grades cases, but none are named, so each image is scored as a case of its own.")
     predictions = [
-        replace(part, attributes=part.attributes | {"trained_on": trained_on.astype(str)}) for part in predictions
+        replace(part, attributes=part.attributes | {"trained_on": met.trained_on.astype(str)}) for part in predictions
     ]
     return Evaluation(dataset, predictions, {"test": test, "val": score_validation(predictor, level), "data": data})
 
@@ -111,15 +110,18 @@ def predict_rows(
     ]
 
 
-def validation_rows(predictor: Predictor, dataset: Dataset, split: str, level: float) -> list[Predictions]:
-    """The predictions that a new model has kept for a split, with their paths.
-
-    A target with blanks there is run again.
-    """
-    rows, kept = dataset.graded(split), validation_predictions(predictor, level)
-    if all(part and len(part) == len(rows) for part in kept):
-        return predict_rows(predictor, dataset, rows, level, found=[part for part in kept if part])
-    return predict_rows(predictor, dataset, rows, level) if len(rows) and split == "val" else []
+def validation_table(predictor: Predictor, dataset: Dataset, split: str, level: float) -> pd.DataFrame | None:
+    """The predictions that a new model has kept for a split. A target has none where its label is blank."""
+    graded, frames = dataset.graded(split), []
+    for target, kept in zip(dataset.targets, validation_predictions(predictor, level), strict=True):
+        if kept and len(kept) == len(rows := graded[target.is_known[graded]]):
+            found = predict_rows(predictor, replace(dataset, targets=(target,)), rows, level, found=[kept])
+            frames.append(frame_of(found).astype(object).set_axis(rows))
+    if not frames:
+        return None
+    columns = dict.fromkeys(name for frame in frames for name in frame)
+    joined = pd.concat(frames).groupby(level=0).first()[list(columns)]
+    return joined.where(joined.notna(), None)
 
 
 def _predict_faces(

@@ -1,7 +1,7 @@
 """Opening labelled images for a trained model, and finding those that it has met before."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from coral_lightning.data.read.labels import label_key, refuse_codes, scale_from
 from coral_lightning.data.read.names import SPLITS
 from coral_lightning.data.read.readers import read_source, with_columns_of_training
 from coral_lightning.data.read.source import Source
+from coral_lightning.data.split.copies import resemble
 from coral_lightning.errors import UserError, require_choice
 from coral_lightning.inference.own_data import own_test_set
 from coral_lightning.inference.predictor import Predictor
@@ -48,7 +49,7 @@ def open_labelled(predictor: Predictor, settings: DatasetSettings, split: str) -
 def chosen_target(predictor: Predictor, name: str | None) -> TargetSpec:
     """The target that the key `target` names. It may be left out if the model has only one."""
     targets = {target.name.casefold(): target for target in predictor.description.targets}
-    if len(targets) == 1:
+    if len(targets) == 1 and (name is None or "" in targets):
         return next(iter(targets.values()))
     if name is None:
         raise UserError(f"This model has several targets. Choose one with target=NAME: {', '.join(predictor.scales)}.")
@@ -56,16 +57,45 @@ def chosen_target(predictor: Predictor, name: str | None) -> TargetSpec:
     return targets[name.casefold()]
 
 
-def met_before(predictor: Predictor, dataset: Dataset) -> np.ndarray:
-    """Whether any member trained on each image's case, validated on it, or met its subject: three rows of flags."""
-    met, description = np.zeros((3, len(dataset)), dtype=bool), predictor.description
+class Met(NamedTuple):
+    """For each image of a dataset, how a model has met its case."""
+
+    trained_on: np.ndarray  # also true of a copy
+    validated_on: np.ndarray
+    subject: np.ndarray  # the model learned from a subject of the same name
+    calibrated_on: np.ndarray
+
+    @property
+    def learned_from(self) -> np.ndarray:
+        return self.trained_on | self.validated_on | self.subject
+
+    @property
+    def by_name_alone(self) -> np.ndarray:
+        return self.subject & ~self.trained_on & ~self.validated_on
+
+
+def met_before(predictor: Predictor, dataset: Dataset) -> Met:
+    """What any member of the predictor has met."""
+    met, description, subjects = np.zeros((4, len(dataset)), dtype=bool), predictor.description, dataset.subjects
     for spec, provenance in zip(description.specs, description.provenances, strict=True):
         steps = predictor.preprocessings[description.preprocessings.index(spec.preprocessing)]
-        digests = dataset.images.prepared_as(steps).digests
-        met[0] |= np.isin(digests, provenance.training_images)
-        met[1] |= np.isin(digests, provenance.validation_images)
-        met[2] |= (provenance.subjects_seen(dataset.subjects.key) != "") & dataset.subjects.are_known
-    return np.array([np.isin(dataset.cases, dataset.cases[flags]) for flags in met])
+        images = dataset.images.prepared_as(steps)
+        known = provenance.training_images, provenance.validation_images, provenance.test_images
+        trained_on, validated_on, tested_on = (np.isin(images.digests, digests) for digests in known)
+        new = np.flatnonzero(~(trained_on | validated_on | tested_on))
+        trained_on[new] = resemble(images.signatures[new], provenance.sketches, surely=True)
+        subject = (provenance.subjects_seen(subjects.key) != "") & subjects.are_known
+        met |= [trained_on, validated_on, subject, provenance.was_calibrated_on(images.digests, subjects.key)]
+    return Met(*(np.isin(dataset.cases, dataset.cases[flags]) for flags in met))
+
+
+def same_names_remark(count: int) -> list[str]:
+    """Two sites may both number their subjects from 1, and then equal names mean nothing."""
+    return [
+        f"{count:,} images or cases count as learned from only because their subject has the name of one in the "
+        "model's training data. If they are other subjects, give them names of their own, as in "
+        "'dataset.group_column=new-{patient}'."
+    ] * bool(count)
 
 
 def _with_targets(settings: DatasetSettings, names: list[str]) -> DatasetSettings:

@@ -95,6 +95,8 @@ def _from_timm(name: str, image_size: int | list[int], pretrained: bool, zero_in
     if timm.models.is_model_in_modules(name, ["resnet"]):
         options["zero_init_last"] = zero_init_residual
     try:
+        if pretrained and defaults and defaults.hf_hub_id:
+            options["pretrained_cfg_overlay"] = _downloaded_weights(defaults.hf_hub_id)
         module: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     except Exception as error:  # the hub's client has no one exception type
         if not pretrained:
@@ -106,6 +108,17 @@ def _from_timm(name: str, image_size: int | list[int], pretrained: bool, zero_in
     if timm.models.is_model_in_modules(name, ["vgg"]):
         module.pre_logits.register_forward_pre_hook(_enlarge_to_seven)
     return module
+
+
+def _downloaded_weights(repository: str) -> dict[str, Any]:
+    """Point timm to the weights if they have been downloaded, or it would ask the hub again at every run."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if isinstance(file := try_to_load_from_cache(repository, "model.safetensors"), str):
+        return {"file": file, "custom_load": False}
+    # A timeout of years, set to mean "never", overflows in the hub's client.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 3600)
+    return {}
 
 
 def _enlarge_to_seven(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:

@@ -52,8 +52,9 @@ def model_card(metrics: dict[str, Any], plan: TrainSettings, licence: str | None
     for name, test in sections(whole).items():
         shown = [tables.headline_table(", ".join(filter(None, [name, f"{test['n']:,} {whole['unit']}"])), test)]
         shown += [tables.agreement_table(test["raters"])] if "raters" in test else []
-        shown += [tables.subgroup_table(*item) for item in test["by"].items()]
         parts += [*(table.as_markdown().rstrip() for table in shown), text(summary.baseline_remark(test))]
+    # The values of a column may be names or paths, so the author chooses which subgroups to publish.
+    parts += [_gap("The scores of the subgroups that matter. report.html has them.")] * bool(whole["by"])
     limits = [
         "The scores hold for images like the training images. For another site, device or population, measure them "
         "again with `evaluate`, and adapt the model with `calibrate`.",

@@ -28,7 +28,8 @@ def write_model_comparison(folder: Path, comparison: Comparison, writing: Writin
     spread = np.ptp([part.scale.values[part.predicted] for part in comparison.predictions.values()], axis=0)
     changed = frame.iloc[np.argsort(-spread, kind="stable")[: np.count_nonzero(spread)]]
     left_out = (
-        f" Another {metrics['left_out']:,} were left out, because a model has learned from them or from their subjects."
+        f" Another {metrics['left_out']:,} were left out, because a model was trained or calibrated on them or on "
+        "their subjects."
     )
     tables = [
         Table(

@@ -88,6 +88,7 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
     counted = {
         "trained_on": "were trained on, which flatters these scores",
         "validated_on": "were used to choose the epoch and calibrate the intervals",
+        "calibrated_on": "were given to calibrate, or show a subject that was, which flatters these scores",
         "outside_range": "have labels outside the model's range, and count at their true error",
     }
     found = [f"{test[key]:,} of {test['n']:,} images {wording}." for key, wording in counted.items() if test.get(key)]
@@ -112,10 +113,8 @@ def warnings_of(test: dict[str, Any]) -> list[str]:
 
 def all_warnings(whole: dict[str, Any]) -> list[str]:
     """The warnings about every target. One that concerns only some of them names those."""
-    by_target = {
-        name: warnings_of(test | {key: whole[key] for key in ("trained_on", "validated_on") if key in whole})
-        for name, test in sections(whole).items()
-    }
+    met = {key: whole[key] for key in ("trained_on", "validated_on", "calibrated_on") if key in whole}
+    by_target = {name: warnings_of(test | met) for name, test in sections(whole).items()}
     found = []
     for warning in dict.fromkeys(chain(*by_target.values())):
         names = [name for name, own in by_target.items() if warning in own]
@@ -156,7 +155,8 @@ def small_test_advice(test: dict[str, Any], is_fold: bool, has_own_split: bool =
         return []
     subjects = f", subjects: {test['subjects']:,}" if test["subjects"] < test["n"] else ""
     return [
-        f"The test set is small (images: {test['n']:,}{subjects}). Cross-validate to test on every image:\n"
+        f"The test set is small ({test.get('unit', 'images')}: {test['n']:,}{subjects}). "
+        "Cross-validate to test on every image:\n"
         f"  add to this command: -m {'dataset.resplit=true ' * has_own_split}dataset.fold=0,1,2,3,4 "
         "hydra.sweep.dir=outputs/folds\n  then run: coral-lightning report runs=outputs/folds"
     ]

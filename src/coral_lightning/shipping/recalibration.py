@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from coral_lightning.data.dataset import Dataset
 from coral_lightning.data.read.labels import label_key, values_by_label
 from coral_lightning.errors import UserError
 from coral_lightning.inference.backend import Description
 from coral_lightning.inference.evaluation import has_whole_photos, predict_rows
-from coral_lightning.inference.labelled import chosen_target, met_before, open_labelled
+from coral_lightning.inference.labelled import chosen_target, met_before, open_labelled, same_names_remark
 from coral_lightning.inference.own_data import own_training_set
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.model.calibration import site
@@ -59,7 +60,11 @@ def recalibrate(
     adapted, held_out, notes = [], {}, list[str]()
     if settings.name is None and asked is None:
         raise UserError("Give a new site's labelled images with dataset=..., or an operating point with at_least=...")
-    all_found = _site_predictions(predictor, settings, split, level, notes) if settings.name else []
+    all_found, provenances, is_known_site = list[Predictions](), description.provenances, False
+    if settings.name:
+        dataset, rows, is_known_site = _site_images(predictor, settings, split, level, notes)
+        all_found = predict_rows(predictor, dataset, rows, level)
+        provenances = [provenances[0].calibrated_on(dataset, dataset.images_of(rows)), *provenances[1:]]
     if all_found and (distances := all_found[0].distance) is not None:
         limit = site.unfamiliar_limit(distances, limit)
     for found in (part.labelled for part in all_found):
@@ -73,12 +78,17 @@ def recalibrate(
         held_out[number] = site.adjust(flagged, adjustment, spec)
         whole = (spec.adjustment or Adjustment.none(len(spec.scale))).then(adjustment)
         targets[number], results[spec.name] = (
-            replace(spec, adjustment=whole, operating_point=None),
+            replace(spec, adjustment=whole),
             {"before": _scores(found), "after": _scores(after)},
         )
         notes += [f"For {spec.name}: " * bool(spec.name) + note for note in _advice(after, maes[number])]
-        if spec.operating_point and not (asked and asked[0] == number):
-            notes.append("The model's operating point was dropped, because its promise does not hold at another site.")
+    for number, spec in enumerate(targets if settings.name else ()):
+        owner = f"For {spec.name}: " * bool(spec.name)
+        if number not in adapted and not is_known_site:
+            notes.append(f"{owner}The dataset has no such labels, so its grades and intervals may not hold here.")
+        if spec.operating_point and (number in adapted or not is_known_site) and not (asked and asked[0] == number):
+            targets[number] = replace(spec, operating_point=None)
+            notes.append(f"{owner}The operating point was dropped, because its promise does not hold at another site.")
     if asked:
         number, rank = asked
         found = held_out.get(number) or _validation_predictions(predictor, number, settings, level)
@@ -87,7 +97,8 @@ def recalibrate(
         results.setdefault(found.target, {})["decision"] = decision_metrics(with_decisions(found, point), point)
     specs = [replace(spec, unfamiliar_limit=limit) for spec in description.specs]
     specs[0] = replace(specs[0], targets=(*targets,))
-    return Recalibrated(replace(description, specs=specs, intervals=intervals), adapted, results, notes)
+    description = replace(description, specs=specs, intervals=intervals, provenances=provenances)
+    return Recalibrated(description, adapted, results, notes)
 
 
 def save(predictor: Predictor, result: Recalibrated, file: Path, level: float) -> None:
@@ -114,9 +125,9 @@ def save(predictor: Predictor, result: Recalibrated, file: Path, level: float) -
         for number, intervals in enumerate(description.intervals)
     )
     model.network.cpu()
-    write_checkpoint(
-        pack(replace(model, spec=description.specs[0], calibration=replace(model.calibration, targets=targets))), file
-    )
+    calibration = replace(model.calibration, targets=targets)
+    model = replace(model, spec=description.specs[0], provenance=description.provenances[0], calibration=calibration)
+    write_checkpoint(pack(model), file)
 
 
 def _checked(promise: Promise, predictor: Predictor) -> tuple[int, int] | None:
@@ -133,35 +144,41 @@ def _checked(promise: Promise, predictor: Predictor) -> tuple[int, int] | None:
     values = values_by_label(spec.scale)
     if (value := values.get(label_key(str(promise.at_least)))) is None or value == spec.scale.values[0]:
         raise UserError(f"at_least={promise.at_least} must be a rank above the lowest of the scale {spec.scale}.")
-    return predictor.description.targets.index(spec), int(spec.scale.indices(np.array(value)))
+    rank = int(spec.scale.indices(np.array(value)))
+    first_part, whole = next(key for key, own in values.items() if own == value), str(spec.scale.ranks[rank])
+    if label_key(str(promise.at_least)) not in (first_part, label_key(whole)):
+        raise UserError(f"at_least={promise.at_least} would cut the merged rank {whole!r} in two.")
+    return predictor.description.targets.index(spec), rank
 
 
-def _site_predictions(
+def _site_images(
     predictor: Predictor, settings: DatasetSettings, split: str, level: float, notes: list[str]
-) -> list[Predictions]:
+) -> tuple[Dataset, np.ndarray, bool]:
+    """The dataset, its rows that can be used, and whether the model has been calibrated on most of them before."""
     if has_whole_photos(settings):
         raise UserError("calibrate takes faces that are cut out already. Run align first.")
     dataset, _ = open_labelled(predictor, settings, split)
-    graded = dataset.graded("test")
-    rows = graded[~np.isin(dataset.units[graded], dataset.units[met_before(predictor, dataset).any(0)])]
-    notes += [
-        *dataset.notes,
-        *[f"Left out {len(graded) - len(rows):,} images or cases that the model has learned from."]
-        * (len(rows) < len(graded)),
-    ]
+    graded, met = dataset.graded("test"), met_before(predictor, dataset)
+    rows = graded[~np.isin(dataset.units[graded], dataset.units[met.learned_from])]
+    remarks = same_names_remark(met.by_name_alone[graded].sum())
+    notes += dataset.notes
+    if left_out := len(graded) - len(rows):
+        notes += [f"Left out {left_out:,} images or cases that the model has learned from.", *remarks]
     for target in dataset.targets:
         own = rows[target.is_known[rows]]
         if (count := Subjects(dataset.groups[own]).count if len(own) else 0) < (needed := subjects_needed(level) + 1):
             raise UserError(
                 f"Calibrating takes labelled images of at least {needed} subjects that the model has not learned "
                 "from, and "
-                f"there are {count}{f' for {target.name}' * bool(target.name)}. About 100 images give a good result."
+                f"there are {count}{f' for {target.name}' * bool(target.name)}. About 100 images give a good result. "
+                + "".join(remarks)
             )
         scale, values = predictor.scales[target.name], target.values[own]
         margin = np.diff(scale.values).max() / 2
         if target.scale != scale or values.min() < scale.values[0] - margin or values.max() > scale.values[-1] + margin:
             raise UserError(f"Some labels lie outside the model's scale, {scale}. Train with init to widen it.")
-    return predict_rows(predictor, dataset, rows, level)
+    is_known = np.isin(dataset.images.digests[rows], predictor.description.provenances[0].calibration_images)
+    return dataset, rows, bool(is_known.mean() > 0.5)
 
 
 def _validation_predictions(predictor: Predictor, target: int, moved: DatasetSettings, level: float) -> Predictions:

@@ -12,7 +12,7 @@ from pytorch_lightning import Callback
 from coral_lightning.configuration.stored import settings_from
 from coral_lightning.data.findings import leaking_test_images, summarise
 from coral_lightning.data.prepare import changed_data
-from coral_lightning.inference.evaluation import predict_rows, validation_rows
+from coral_lightning.inference.evaluation import predict_rows, validation_table
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.inference.scoring import score_targets, score_validation
 from coral_lightning.inference.torch_backend import TorchBackend
@@ -21,7 +21,6 @@ from coral_lightning.model.calibration.intervals import DEFAULT_LEVEL
 from coral_lightning.model.devices import explaining_memory
 from coral_lightning.model.spec import ModelSpec
 from coral_lightning.ordinal.costs import rows_not_v_shaped
-from coral_lightning.ordinal.predictions import frame_of
 from coral_lightning.ordinal.scale import describe_scales
 from coral_lightning.plugins import import_plugins
 from coral_lightning.reporting.gallery import describe_model, worst_errors
@@ -131,9 +130,8 @@ def _score(setup: Setup, trained: Trained, summary: dict[str, Any], run: RunDire
         logger.finalize("success")
     metrics = {"test": test, "val": val, "data": summary, "model": describe_model(predictor), "training": training}
     pictures = worst_errors(predictor, predictions[0], dataset.images.root) if plan.embed_images else []
-    if validated := validation_rows(
-        predictor, dataset, "train" if model.calibration.left_out else "val", DEFAULT_LEVEL
-    ):
-        write_frame_as_csv(run.path / VAL_PREDICTIONS, frame_of(validated))
+    validated = validation_table(predictor, dataset, "train" if model.calibration.left_out else "val", DEFAULT_LEVEL)
+    if validated is not None:
+        write_frame_as_csv(run.path / VAL_PREDICTIONS, validated)
     write_text(run.path / MODEL_CARD, model_card(metrics, plan, weights_licence(model.network.backbone)))
     publish(run, predictions, metrics, plan.command, pictures)

@@ -15,6 +15,7 @@ from coral_lightning.settings import as_list
 
 GRADE_NAME = re.compile(r"(grade|stage|level|class|score|severity|mayo|kl)[ _-]?[\d.]+", re.IGNORECASE)
 _MERGED = " or "
+_LEAST_MARGIN = 4  # a rater with few images may have used few grades
 _RANGE = re.compile(r"[<>]?=? ?[\d.]+( ?(-|\N{EN DASH}|to) ?[\d.]+|\+)?|[(\[][\d.]+ ?[,-] ?[\d.]+[)\]]")
 _NUMBER_IN_WORDS = re.compile(r"(?:(?<![a-zA-Z\d.])-)?\d*\.?\d+")
 
@@ -45,6 +46,8 @@ def scale_from_labels(table: pd.DataFrame, step: float | None = None) -> Scale:
     if not words:
         numbers = sorted({float(key) for key in keys.values()})
         refuse_codes(table, step)
+        if "rater" in table:
+            _refuse_odd_ratings(table, table["label"].map(keys).astype(float))
         if step is not None:
             return _stepped_scale(numbers[0], numbers[-1], step)
         _refuse_continuous(numbers, len(table))
@@ -108,6 +111,20 @@ def refuse_codes(table: pd.DataFrame, step: float | None, known: Iterable[float]
             f"  {paste('dataset.exclude', [int(code) for code in codes])}\n"
             f"If it is a grade, give the scale:\n  {paste('dataset.ranks', list(scale.ranks))}"
         )
+
+
+def _refuse_odd_ratings(table: pd.DataFrame, values: pd.Series) -> None:
+    """Stop at ratings that lie further outside the range of all the other raters than that range is wide."""
+    ranges = values.groupby(table["rater"].to_numpy()).agg(["min", "max"])
+    for rater in {ranges["min"].idxmin(), ranges["max"].idxmax()} if len(ranges) > 1 else ():
+        low, high = ranges["min"].drop(rater).min(), ranges["max"].drop(rater).max()
+        margin = max(high - low, _LEAST_MARGIN)
+        if len(odd := table[~values.between(low - margin, high + margin).to_numpy()]):
+            raise UserError(
+                f"The other raters grade from {low:g} to {high:g}, but {rater!r} gives:\n"
+                f"{_describe_rows(odd, list(odd['label'].unique()), most=5)}\nMend these, or drop that rater if it is "
+                "no column of grades. If they are grades, give the whole scale as dataset.ranks."
+            )
 
 
 def _stepped_scale(low: float, high: float, step: float) -> Scale:

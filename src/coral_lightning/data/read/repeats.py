@@ -20,6 +20,7 @@ def one_row_for_each_image(source: Source, file: Path, ratings: pd.DataFrame | N
         unique = ratings.drop_duplicates(["path", "target", "rater", "label", "weight"])
         if rows_are_ratings:  # a row that names no rater is another person's rating, even if it looks the same
             unique = pd.concat([unique[unique["rater"] != ""], ratings[ratings["rater"] == ""]])
+            _refuse_second_readings(unique[unique["rater"] != ""], file)
         elif clashes.empty:
             is_clash = unique.groupby(["path", "target", "rater"])["row"].transform("nunique").to_numpy() > 1
             clashes = unique[is_clash].drop_duplicates(["path", "row"])
@@ -38,3 +39,16 @@ def one_row_for_each_image(source: Source, file: Path, ratings: pd.DataFrame | N
         source.table = source.table.drop(columns=varying)
     elif len(source.table) < len(table):
         source.notes.append(f"{len(table) - len(source.table):,} repeated rows were read once.")
+
+
+def _refuse_second_readings(ratings: pd.DataFrame, file: Path) -> None:
+    """Two readings by one rater would pass for two raters who agree unusually well."""
+    keys = ["path", "target", "rater"]
+    twice = ratings[ratings.duplicated(keys, keep=False)]
+    twice = twice[twice.assign(label=twice["label"].map(label_key)).groupby(keys)["label"].transform("nunique") > 1]
+    if len(twice):
+        lines = [f"{path}, by {rater}: rows {rows.tolist()}" for (path, _, rater), rows in twice.groupby(keys)["row"]]
+        raise UserError(
+            f"In {file}, a rater gives one image different grades:\n{listing(lines, most=10)}\nKeep one reading of "
+            "each, or count each round as a rater of its own, as in 'dataset.rater_column={reader}-{round}'."
+        )

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from coral_lightning.data.images.locators import Locator
-from coral_lightning.data.read.columns import Cells, read_cells
+from coral_lightning.data.read.columns import Cells, names_in, read_cells
 from coral_lightning.data.read.label_columns import read_labels, vote_columns, wanted_columns
 from coral_lightning.data.read.listing import glob_test, has_image_extension
 from coral_lightning.data.read.matching import PathMatcher
@@ -115,7 +115,10 @@ def _read_one(
     if boxes := [cells.index("box", column) for role, column in wanted.items() if role.startswith("box")]:
         paths = [path and path + box for path, box in zip(paths, _boxes(cells, boxes), strict=True)]
     table = text_frame(path=paths).assign(row=cells.frame.index)
-    indices = {role: cells.index(role, wanted.get(role)) for role in ("group", "split")}
+    if "{" in (template := str(wanted.get("group"))):
+        table["group"], group_key = pd.Series(cells.texts("group", template)[0], dtype=object), _named(template)
+        _refuse_blanks(cells, table["group"].to_numpy(), "group")
+    indices = {role: None if role in table else cells.index(role, wanted.get(role)) for role in ("group", "split")}
 
     if "label" in wanted:
         labels, ratings, columns = read_labels(cells, wanted, settings, set(indices.values()))
@@ -145,6 +148,11 @@ def _read_one(
             name = ATTRIBUTE + (cells.name(index) or str(index))
             table[f"{name}_{index}" if name in table else name] = cells.frame[index].reset_index(drop=True)
     return _Part(table, ratings, group_key)
+
+
+def _named(template: str) -> str:
+    """Its columns are quoted as a single one is, so that reports leave them out too."""
+    return f"the template of {' and '.join(map(repr, names_in(template)))}"
 
 
 def _wanted(settings: DatasetSettings, labelled: bool, in_paths: list[str]) -> dict[str, str | int]:

@@ -5,6 +5,7 @@ Copies stand out instead: they are far nearer to each other than to any other im
 """
 
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 from PIL import Image
@@ -88,15 +89,24 @@ def sketches(signatures: np.ndarray) -> np.ndarray:
     return np.packbits(_sketch_signs(_spectra(signatures)) > 0, axis=1)
 
 
-def resemble(signatures: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Whether each image, in some turn or mirror, has nearly the same sketch as one of those in `known`."""
+def resemble(signatures: np.ndarray, known: np.ndarray, surely: bool = False) -> np.ndarray:
+    """Whether each image, in some turn or mirror, has nearly the same sketch as one of those in `known`.
+
+    A fixed camera's views of different things can have that too. To be a copy `surely`, the match must also stand out.
+    """
     stored = np.unpackbits(known).reshape(-1, 8 * SKETCH_BYTES) * np.float32(2) - 1
-    agreements = []
+    if not len(stored):
+        return np.zeros(len(signatures), dtype=bool)
+    found, crowd = [], min(_CROWD, len(stored)) - 1
     for block in np.array_split(_spectra(signatures), 1 + len(signatures) // _BLOCK):
         mirrors = [block, block * _MIRROR, block * _MIRROR[:, None], block * _MIRROR * _MIRROR[:, None]]
         views = [*mirrors, *(mirror.transpose(0, 2, 1) for mirror in mirrors)]
-        agreements.append(np.max([(_sketch_signs(view) @ stored.T).max(1, initial=0) for view in views], axis=0))
-    return np.concatenate(agreements) >= 8 * SKETCH_BYTES - 2 * _BITS_APART
+        bits_apart = (8 * SKETCH_BYTES - reduce(np.maximum, (_sketch_signs(view) @ stored.T for view in views))) / 2
+        nearest = bits_apart.min(1)
+        found.append(is_near := nearest <= _BITS_APART)
+        if surely:
+            is_near[is_near] = np.partition(bits_apart[is_near], crowd)[:, crowd] >= 4 * nearest[is_near] + 8
+    return np.concatenate(found)
 
 
 def _sketch_signs(spectra: np.ndarray) -> np.ndarray:
