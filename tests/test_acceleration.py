@@ -42,6 +42,7 @@ def test_a_capture_with_wrong_gradients_is_refused_and_leaves_no_trace(monkeypat
     assert all(parameter.grad is None for parameter in loss.parameters())
 
 
+@pytest.mark.slow
 def test_a_captured_step_trains_like_the_plain_one_with_a_short_last_batch(train, monkeypatch):
     calls = []
 

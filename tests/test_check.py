@@ -9,6 +9,7 @@ def photos(tmp_path):
     return subject_photos(tmp_path / "photos", {f"{n // 4 % 3}/<b>{n // 4}_{n % 4}.png": n // 4 for n in range(96)})
 
 
+@pytest.mark.slow
 def test_check_splits_as_train_does_and_shows_why(cli, photos, tmp_path):
     outcome = cli("check", *KEYS, "output=checked")
     page = (tmp_path / "checked/report.html").read_text()

@@ -39,6 +39,7 @@ def test_a_version_1_run_still_resumes(cli, tmp_path):
     assert not cli("train", f"resume={run}").error and (run / "metrics.json").exists()
 
 
+@pytest.mark.slow
 def test_a_stopped_version_1_run_goes_on_as_it_would_have_on_its_own_split(cli, tmp_path):
     run = shutil.copytree(ROOT / "tests/fixtures/run_v1_stopped", tmp_path / "run")
     splits = rows_of(run / "splits.csv")
@@ -78,6 +79,7 @@ def test_a_version_2_model_predicts_and_scores_as_it_did(cli, tmp_path, version_
     assert rows[0] == rows[1]
 
 
+@pytest.mark.slow
 def test_a_version_2_run_is_reported_resumes_and_hands_its_subjects_to_init(cli, tmp_path, version_2_data):
     assert "table, tiny, coral" in cli("report", f"runs={FIXTURES / 'run_v2'}", "output=comparison").out
     run = shutil.copytree(FIXTURES / "run_v2_stopped", tmp_path / "run")

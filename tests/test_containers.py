@@ -82,6 +82,7 @@ def test_boxes_in_another_form_are_refused(tmp_path, boxes, change, message):
         prepared(**table_at(tmp_path, **change(boxes)), box_columns=["x0", "y0", "x1", "y1"])
 
 
+@pytest.mark.slow
 def test_a_model_of_boxes_predicts_evaluates_and_trains_again_on_its_own_split(train, tmp_path, boxes):
     file = table_at(tmp_path, **boxes)["file"]
     run = train("dataset.box_columns=[x0,y0,x1,y1]", "image_size=16", "embed_images=true", data=file)

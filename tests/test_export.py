@@ -78,6 +78,7 @@ def test_an_ensemble_with_flip(cli, train, trained, tmp_path):
     assert_same_answers([trained, other], "m.onnx", tmp_path, flip=True)
 
 
+@pytest.mark.slow
 def test_int8_is_smaller_calibrated_anew_and_as_good(cli, trained, tmp_path):
     assert "in INT8" in cli("export", f"model={trained}", "precision=int8", "output=m.onnx").out
     assert (tmp_path / "m.onnx").stat().st_size < (trained / "best.ckpt").stat().st_size / 2

@@ -121,6 +121,7 @@ def test_a_continuous_score_is_judged_unrounded(train, cli, tmp_path):
     assert metrics_of(tmp_path / "again")["test"]["mae"] == test["mae"]
 
 
+@pytest.mark.slow
 def test_any_file_name_survives_a_run_and_its_resume(train, cli, tmp_path):
     root = graded_folder(tmp_path / "photos", [0, 1])
     for seed, name in enumerate(["a\rb", "c\nd", '=e,"f"', os.fsdecode(b"\xe9")]):

@@ -48,6 +48,7 @@ def test_a_run_directory_is_never_overwritten(cli, trained, tmp_path):
         assert "Another run" in cli("train", "experiment=smoke", "hydra.run.dir=busy").error
 
 
+@pytest.mark.slow
 def test_commands_replace_only_their_own_output_and_never_an_input(cli, trained, tmp_path):
     noise_image(tmp_path / "a.png", 0)
     mine, predict = tmp_path / "grades.csv", ["predict", f"model={trained}", "output=grades.csv"]

@@ -127,6 +127,7 @@ def test_bad_images_get_a_row_and_names_stay_text(cli, trained, tmp_path):
     assert cli("predict", f"model={trained}", "input=März (2)/*.png").out.splitlines()[1].startswith("März (2)/b.png,")
 
 
+@pytest.mark.slow
 def test_ensembles(cli, train, trained, images, tmp_path):
     other = train("dataset.count=500", "head=corn", "image_size=32", name="other")
     tables = [load(model).predict(images, probabilities=True) for model in (trained, other, [trained, other])]
@@ -217,6 +218,7 @@ def test_the_shares_of_a_heat_map_add_up_to_corals_score(trained, images):
         pytest.param("backbone=small_vgg image_size=64", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_heat_maps_point_at_the_cause(cli, train, tmp_path, monkeypatch, keys):
     """The grade is the redness of a spot in one of the corners."""
     layers = [8, "M", 16, "M", 32, "M"]

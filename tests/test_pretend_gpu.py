@@ -19,6 +19,7 @@ def stop_in_epoch_two(trainer, _):
         raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_resident_streamed_and_resumed_runs_all_equal_the_cpus(train, tmp_path):
     keys = [*QUICK, "optimizer.average=0.9"]
     expected = train(*keys, name="cpu")

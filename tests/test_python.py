@@ -93,6 +93,7 @@ def test_plugins_bring_a_head_a_backbone_and_a_reader(cli, tmp_path, backbone):
         register_head("coral")(object)
 
 
+@pytest.mark.slow
 def test_init_never_tests_on_what_any_ancestor_learned_from(train, tmp_path):
     def frame(subjects, views):
         rows = [(f"{subject}-{view}.png", subject % 3, f"p{subject}") for subject in subjects for view in views]

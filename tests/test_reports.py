@@ -90,6 +90,7 @@ def test_only_seeds_are_averaged(cli, tmp_path):
     assert (tmp_path / "out/report.html").read_text().count("data:image/svg") == 3
 
 
+@pytest.mark.slow
 def test_folds_are_pooled_compared_fairly_and_searched_for_wrong_labels(cli, tmp_path):
     root = graded_folder(tmp_path / "photos", [0, 1, 2], 40)
     for name in ("0_0.png", "0_1.png"):

@@ -116,6 +116,7 @@ RARELY = "seconds_between_saves=1e9"
 
 
 @pytest.mark.parametrize("limit", ["trainer.max_epochs=4", "trainer.max_steps=18"])
+@pytest.mark.slow
 def test_saving_rarely_leaves_the_same_files(train, tmp_path, limit):
     def score(trainer, module):
         module.val_mae = [3, 1, 2, 2][trainer.current_epoch]

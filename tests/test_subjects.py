@@ -20,6 +20,7 @@ from coral_lightning.data.split.copies import copy_pairs, find_copies, signature
 TURNS = [Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.ROTATE_90, Image.Transpose.TRANSVERSE]
 
 
+@pytest.mark.slow
 def test_over_many_naming_schemes_no_subject_is_missed_and_none_is_invented():
     found, invented = (list(trials(has_subjects, 48, 4, 0.4, seed=7)) for has_subjects in (True, False))
     assert len(found) > 35 and [outcome.scheme for outcome in found if outcome.parted or not outcome.is_claimed] == []
@@ -164,6 +165,7 @@ def test_no_file_of_a_run_gives_away_a_patient_or_a_path_and_init_still_knows_th
     assert {splits[group] for group in learned} == {"train", "val"}
 
 
+@pytest.mark.slow
 def test_another_user_can_evaluate_a_shared_checkpoint_but_cannot_match_its_patients(
     train, cli, tmp_path, patients, monkeypatch
 ):

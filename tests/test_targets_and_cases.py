@@ -117,6 +117,7 @@ def test_a_target_with_words_is_asked_for_its_own_order(table):
         prepared("table", file=str(table), targets=["size", "colour"])
 
 
+@pytest.mark.slow
 def test_report_ranks_only_runs_of_one_target_together(table, tmp_path, capsys):
     for name, keys in {"both": ["dataset.targets=[own,size]"], "own": ["dataset.label_column=own"]}.items():
         fit(*QUICK, *keys, "experiment=instant", "backbone=tiny", data=table, output=tmp_path / name)
@@ -173,6 +174,7 @@ def test_cases_on_two_devices_and_in_closed_form(table, tmp_path, keys):
 
 
 @pytest.mark.parametrize("cases", [[], ["dataset.case_column=exam"]])
+@pytest.mark.slow
 def test_targets_train_on_kept_outputs_of_frozen_stages(table, tmp_path, cases):
     torch.save(timm.create_model("test_convnext", num_classes=0).state_dict(), weights := tmp_path / "weights.pt")
     backbone = ["backbone=timm", "backbone.name=test_convnext", f"backbone.pretrained={weights}", "backbone.frozen=1"]

@@ -49,6 +49,7 @@ def test_a_run_writes_the_documented_directory(trained):
     assert all(torch.load(trained / name, weights_only=True)["format_version"] for name in ("best.ckpt", "last.ckpt"))
 
 
+@pytest.mark.slow
 def test_the_seed_sets_the_weights_but_not_the_split(train):
     first, again, other = (
         train(f"seed={seed}", "trainer.max_steps=3", name=name) for seed, name in zip("001", "abc", strict=True)
@@ -59,6 +60,7 @@ def test_the_seed_sets_the_weights_but_not_the_split(train):
 
 
 @pytest.mark.parametrize("head", ["or_cnn", "cross_entropy", "corn", "regression", "soft_labels"])
+@pytest.mark.slow
 def test_the_other_heads_learn(train, head):
     test = metrics_of(train(f"head={head}", "trainer.max_epochs=4"))["test"]
     assert test["mae"] < 0.6 * test["baseline_mae"]
@@ -89,6 +91,7 @@ def test_a_timm_model_from_a_local_file(train, tmp_path):
     torch.testing.assert_close(model_of(run).network.backbone.conv1[0].weight, weights["conv1.0.weight"])
 
 
+@pytest.mark.slow
 def test_a_tiny_set_of_words_learns_with_the_default_schedule(train, tmp_path):
     root = graded_folder(tmp_path / "photos", ["none", "mild", "severe"], 50)
     noise_image(root / "worst/only.png", 0)
@@ -153,6 +156,7 @@ def test_giving_a_key_the_value_that_it_would_get_changes_nothing_else(experimen
         ("backbone.lr=0.5", "backbone: {lr: 0.5}"),
     ],
 )
+@pytest.mark.slow
 def test_with_init_a_key_acts_the_same_from_a_yaml_file(cli, trained, tmp_path, key, text):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n")
