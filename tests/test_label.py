@@ -1,18 +1,21 @@
+import codecs
 import csv
 
 import httpx
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import graded_folder, metrics_of, rows_of, subject_photos
+from helpers import files_at, graded_folder, metrics_of, rows_of, subject_photos, table_at
 from hypothesis import given
 from hypothesis import strategies as st
 from web_helpers import QUICK_MODEL, serving, wait_for
 
-from coral_lightning import UserError
+from coral_lightning import UserError, run_command
+from coral_lightning.data.read.readers import read_source
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.settings import DatasetSettings, TrainSettings
-from coral_lightning.web.labelling.opening import open_labelling
+from coral_lightning.web.labelling.learner import _blind_images
+from coral_lightning.web.labelling.opening import _rows_for_learning, open_labelling
 from coral_lightning.web.labelling.table import LabelTable
 from coral_lightning.web.labelling.work import UNGRADABLE, Change, Labelling
 
@@ -154,3 +157,67 @@ def test_a_subject_is_blind_as_a_whole_even_if_labelling_began_before_subjects_w
     table = pd.read_csv(tmp_path / "labels.csv")
     splits = table.groupby(table["path"].str.split("/").str[1])["split"]
     assert splits.nunique().max() == 1 and 4 <= np.sum(splits.first() == "test") <= 9
+
+
+def test_a_second_tab_that_gives_the_same_label_does_not_own_it(tmp_path):
+    work, ids = work_in(tmp_path)
+    work.record([Change(ids["a.png"], 0, "blind")])
+    assert work.record([Change(ids["a.png"], 0, "accepted")]) == [ids["a.png"]]
+    assert rows_of(tmp_path / "labels.csv")[0]["labelled_as"] == "blind"
+
+
+def test_the_test_split_of_an_earlier_sitting_stands(tmp_path):
+    (tmp_path / "labels.csv").write_text(before := "path,label,split,labelled_as\nphotos/a.png,low,test,blind\n")
+    work, ids = work_in(tmp_path)
+    work.record([Change(ids["b.png"], 0, "blind")])
+    work.learn(blind={"b.png"})
+    assert (tmp_path / "labels.csv").read_text() == f"{before}photos/b.png,low,test,blind\n"
+
+
+def test_a_prepared_table_from_excel_gets_a_test_split_and_can_be_read_halfway(tmp_path):
+    text = "path,label,note\nphotos/a.png,,café\nphotos/b.png,,\nphotos/=c.png,,\n"
+    (file := tmp_path / "labels.csv").write_text(text, "cp1252")
+    work, ids = work_in(tmp_path)
+    work.learn(blind={"b.png"})
+    for name in ("a.png", "b.png"):
+        work.record([Change(ids[name], 0, "blind")])
+    assert read_source(DatasetSettings("table", file=str(file))).table["split"].tolist() == ["train", "test"]
+    assert file.read_bytes().startswith(codecs.BOM_UTF8) and "café" in file.read_text("utf-8")
+
+
+def test_the_tables_own_subjects_and_test_images_decide_what_is_blind(tmp_path):
+    paths = [f"{number}.png" for number in range(120)]
+    table_at(tmp_path, path=paths, label="", Herd=np.arange(120) // 3, split=["test"] * 3 + ["train"] * 57 + [""] * 60)
+    table = LabelTable(tmp_path / "labels.csv", files_at(tmp_path, paths), "label")
+    rows = _rows_for_learning(paths, table, DatasetSettings(group_column="herd"))
+    blind = _blind_images(rows, pd.factorize(rows["group"])[0], {}, TrainSettings(DatasetSettings())).reshape(40, 3)
+    assert blind[0].all() and not blind[1:20].any() and blind[20:].any() and (blind == blind[:, :1]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "keys", "message"),
+    [
+        ("a.png", {"set": ["train", "test"]}, {}, "the column 'set' gives the split"),
+        ("a.png", {"herd": ["1", ""]}, {"group_column": "herd"}, r"b\.png has no such cell"),
+        ("a\\.png", {}, {}, "rename them"),
+    ],
+)
+def test_label_refuses(tmp_path, name, columns, keys, message):
+    table_at(files_at(tmp_path, [name, "b.png"]), path=["a.png", "b.png"], label="", **columns)
+    settings = TrainSettings(DatasetSettings("folder", **keys))
+    with pytest.raises(UserError, match=message), open_labelling(tmp_path, tmp_path / "labels.csv", GRADES, settings):
+        pass
+
+
+@pytest.mark.slow
+def test_a_review_into_a_new_table_keeps_the_subjects_of_the_runs(train, tmp_path):
+    files = sorted(graded_folder(tmp_path / "photos", [0, 1], 20).glob("*/*"))
+    table = pd.DataFrame({"path": files, "label": [file.parent.name for file in files], "herd": np.arange(40) % 10})
+    keys = ["experiment=instant", "backbone=tiny", "dataset.group_column=herd", "dataset.folds=2"]
+    for fold in range(2):
+        train(*keys, f"dataset.fold={fold}", f"dataset.root={tmp_path}", data=table, name=f"folds/{fold}")
+    run_command("report", f"runs={tmp_path / 'folds'}")
+    settings = TrainSettings(DatasetSettings("folder"))
+    with open_labelling(tmp_path / "folds/report/suspects.csv", tmp_path / "new.csv", None, settings):
+        groups = pd.read_csv(tmp_path / "new.csv")["group"]
+    assert groups.value_counts().tolist() == [4] * 10

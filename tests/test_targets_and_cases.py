@@ -1,3 +1,4 @@
+import httpx
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +8,7 @@ from helpers import metrics_of, model_of, prepared, rows_of, table_at
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
+from web_helpers import serving
 
 from coral_lightning import UserError, fit, load, run_command
 from coral_lightning.model.cases import join_cases
@@ -189,3 +191,12 @@ def test_left_out_predictions_are_saved_for_targets_with_blanks(table, tmp_path)
     assert len(rows) == run.metrics["val"]["n"] and {row["size_prediction"] for row in rows} == {"0", "1", "2"}
     colours = [row for row in rows if row["colour_prediction"]]
     assert len(colours) == run.metrics["val"]["targets"]["colour"]["n"] < len(rows)
+
+
+@pytest.mark.slow
+def test_serve_grades_cases_and_refuses_one_without_a_name(run, table):
+    files = [("files", (path, (table.parent / path).read_bytes())) for path in pd.read_csv(table)["path"][:2]]
+    with serving("serve", f"model={run}") as server:
+        (row,) = httpx.post(f"{server.url}predict?pictures=true", files=files, data={"cases": ["a", "a"]}).json()
+        assert httpx.post(f"{server.url}predict", files=files, data={"cases": ["a", " "]}).status_code == 400
+    assert row["images"] == 2 and list(row["pictures"]["heatmaps"]) == ["size", "colour"]

@@ -38,7 +38,7 @@ def label(config: DictConfig) -> None:
         open_labelling(Path(source).expanduser().absolute(), table, ranks, settings_from(keys)) as work,
     ):
         run(labelling_app(work), listener, token, MOST_BYTES)
-        print(f"{work.counts()['labelled']:,} labels are in {table}. Train with:\n  {work.command}")
+        print(f"The labels are in {table}. Train with:\n  {work.command}")
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from coral_lightning.errors import UserError
 from coral_lightning.inference.inputs import Inputs, Loaded, load_inputs, stacked_crops
 from coral_lightning.inference.predictor import Predictor
 from coral_lightning.inference.rows import Answers, Layout
-from coral_lightning.ordinal.predictions import first_places, probability_columns
+from coral_lightning.ordinal.predictions import column_name, first_places, probability_columns
 from coral_lightning.system.files import print_csv
 from coral_lightning.system.parallel import usable_cores, whole_chunks
 from coral_lightning.web.server import create_app
@@ -95,26 +95,23 @@ class _Grader:
     def _add_pictures(self, rows: list[dict[str, Any]], images: Sequence[Loaded], cases: np.ndarray) -> None:
         """Each row gets its image as the model sees it and, from a checkpoint, a heat map for each target."""
         for row, case in zip(rows, np.unique(cases), strict=True):
-            own, deciding = (
-                [images[place] for place in np.flatnonzero(cases == case).tolist()],
-                next((cell for name, cell in row.items() if name.endswith("deciding_image")), None),
-            )
-            if not row["error"]:
-                image = next((image for image in own if image.name == deciding), own[0])
-                row["pictures"] = {
-                    "image": image_uri(Image.fromarray(image.crops[0]), _PICTURE_SIZE),
-                    "heatmaps": self._heatmaps(image),
-                }
+            if row["error"]:
+                continue
+            own = [images[place] for place in np.flatnonzero(cases == case).tolist()]
+            names = [row.get(column_name(target, "deciding_image")) for target in self.predictor.scales]
+            shown = [next((image for image in own if image.name == name), own[0]) for name in names]
+            picture = image_uri(Image.fromarray(shown[0].crops[0]), _PICTURE_SIZE)
+            row["pictures"] = {"image": picture, "heatmaps": self._heatmaps(shown)}
 
-    def _heatmaps(self, image: Loaded) -> dict[str, str]:
+    def _heatmaps(self, images: list[Loaded]) -> dict[str, str]:
+        """`images` has one for each target."""
         if not hasattr(self.predictor.backend, "models"):
             return {}
         from coral_lightning.inference.heatmaps import draw_heatmaps
 
         try:
             maps = [
-                draw_heatmaps(self.predictor, stacked_crops([image]), target)[0]
-                for target in range(len(self.predictor.scales))
+                draw_heatmaps(self.predictor, stacked_crops([image]), target)[0] for target, image in enumerate(images)
             ]
         except UserError:  # a backbone that keeps no locations
             return {}
@@ -173,6 +170,8 @@ def serving_app(predictor: Predictor, level: float) -> FastAPI:
         predictor.require_fit_for_cases(bool(cases))
         if cases and len(cases) != len(files):
             raise UserError(f"cases needs one name for each of the {len(files):,} files, but it has {len(cases):,}.")
+        if not all(name.strip() for name in cases or ()):
+            raise UserError("Some files have an empty name in cases. Give each its case, or a new name if it is alone.")
         return JSONResponse(await grader.grade(files, cases, probabilities, pictures))
 
     @app.post("/table", response_class=Response, responses={200: {"content": {"text/csv": {}}}})

@@ -17,6 +17,7 @@ _HEADER_WITHIN = 50  # rows
 _DEFAULTS = {"path": "path", "label": "label"}
 _USUAL_PATH_NAMES = re.compile(r"(image|img|file) ?(path|name|id|file)?|path|id code")
 _USUAL_LABEL_NAMES = re.compile(r"label|grade|level|score|class|severity|diagnosis|stage|age|mos|rating|target")
+LABELLED_AS = "labelled_as"  # the column that `label` adds
 _TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 

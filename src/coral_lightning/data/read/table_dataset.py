@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from coral_lightning.data.images.locators import Locator
-from coral_lightning.data.read.columns import Cells, names_in, read_cells
+from coral_lightning.data.read.columns import LABELLED_AS, Cells, names_in, read_cells
 from coral_lightning.data.read.label_columns import read_labels, vote_columns, wanted_columns
 from coral_lightning.data.read.listing import glob_test, has_image_extension
 from coral_lightning.data.read.matching import PathMatcher
@@ -110,6 +110,10 @@ def _read_one(
         cells.frame = cells.frame.replace(r"^'(?=[=+@-])", "", regex=True)  # as guarded against spreadsheets
     if cells.header and all(isinstance(column, int) for column in wanted.values()):
         notes.append(f"The row {cells.header[:6]} was read as the header.")
+    if LABELLED_AS in cells.header and not (settings.raters or settings.targets) and "label" in wanted:
+        is_open = np.array(cells.texts("label", wanted["label"])[0]) == ""  # `label` was stopped before their turn
+        notes += [f"Left out {is_open.sum():,} rows that have no label yet."] * bool(is_open.any())
+        cells.frame = cells.frame[~is_open]
     paths, in_path = cells.texts("path", wanted["path"])
     used, ratings = set(in_path), None
     if boxes := [cells.index("box", column) for role, column in wanted.items() if role.startswith("box")]:

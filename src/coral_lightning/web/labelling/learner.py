@@ -44,7 +44,7 @@ class Task(NamedTuple):
     """The first message. Each later one holds all the `Labels`."""
 
     root: Path
-    table: pd.DataFrame  # the `path` and the `group` of each image, and the columns of the user's table
+    table: pd.DataFrame  # the `path`, the `group` and any `split` of each image, and the columns of the user's table
     scale: Scale
     settings: TrainSettings
 
@@ -61,7 +61,7 @@ def learn(task: Task, inbox: "queue.Queue[Labels]", report: Callable[..., None])
     images = Images(task.root, table["path"].to_numpy(object), steps, cache)
     subjects, units = _subjects(images, table, keys.groups)
     labels = _newest(inbox, {})
-    blind = _blind_images(images.paths, units, labels, task.settings)
+    blind = _blind_images(table, units, labels, task.settings)
     report(blind=set(images.paths[blind]), notes=[*notes, *subjects.notes()[:1]], status="Loading the model")
 
     from coral_lightning.web.labelling.suggestions import Suggester
@@ -100,21 +100,23 @@ def _subjects(images: Images, table: pd.DataFrame, groups: str) -> tuple[Subject
     elif groups == "none":
         subjects = Subjects.none(len(table), Basis.INDEPENDENT)
     else:
-        columns = {name: table[name].to_numpy(object) for name in table if name not in ("path", "group")}
+        columns = {name: table[name].to_numpy(object) for name in table if name not in ("path", "group", "split")}
         keys = [*column_keys(columns, records["patient"]), *path_keys(images.paths, nothing)]
         subjects = find_subjects(keys, nothing, pictures, records["thumbnail"])
     return subjects, link(pictures, subjects.codes)
 
 
-def _blind_images(paths: np.ndarray, units: np.ndarray, labels: Labels, settings: TrainSettings) -> np.ndarray:
-    """A random share of the subjects. One that has a training label already is never among them."""
-    seen = np.array([("test" if labels[path][1] else "train") if path in labels else "" for path in paths])
+def _blind_images(table: pd.DataFrame, units: np.ndarray, labels: Labels, settings: TrainSettings) -> np.ndarray:
+    """The table's own test images, and a random share of the subjects that have no training image."""
+    paths, given = (table[name].to_numpy(object) for name in ("path", "split"))
+    labelled = [("test" if labels[path][1] else "train") if path in labels else "" for path in paths]
+    seen = np.where(given == "", labelled, given).astype(str)
     keys = replace(settings.dataset, test_share=min(BLIND_SHARE, _MOST_BLIND / len(paths)), val_share=0, fold=None)
-    rows = Rows(np.zeros(len(paths), dtype=np.int64), units, text_digests(paths + "blind"))
+    rows, is_test = Rows(np.zeros(len(paths), dtype=np.int64), units, text_digests(paths + "blind")), given == "test"
     with suppress(UserError):  # no subject is left
-        is_test = assign_splits(rows, np.full(len(paths), ""), seen, keys) == "test"
-        return is_test & (is_test.mean() < 0.5)  # with one or two subjects, none can be spared
-    return np.zeros(len(paths), dtype=bool)
+        is_drawn = assign_splits(rows, np.full(len(paths), ""), seen, keys) == "test"
+        is_test |= is_drawn & (is_drawn.mean() < 0.5)  # with one or two subjects, none can be spared
+    return is_test
 
 
 def _newest(inbox: "queue.Queue[Labels]", labels: Labels, wait: bool = False) -> Labels:

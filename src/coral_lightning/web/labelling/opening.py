@@ -14,21 +14,25 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from coral_lightning.configuration.stored import dataset_keys_of
+from coral_lightning.data.read.columns import indices_of
 from coral_lightning.data.read.labels import scale_from_labels, scale_from_ranks
 from coral_lightning.data.read.listing import glob_test, walk_images
+from coral_lightning.data.read.names import split_named
 from coral_lightning.data.read.source import ATTRIBUTE, group_key, with_path_fields
 from coral_lightning.data.read.table_dataset import read_table
 from coral_lightning.data.read.tables import parse_number
-from coral_lightning.errors import UserError, paste
+from coral_lightning.errors import UserError, listing, paste
 from coral_lightning.ordinal.scale import Scale
 from coral_lightning.runs.directory import find_runs
 from coral_lightning.settings import DatasetSettings, TrainSettings, as_list
 from coral_lightning.system.digests import digest
+from coral_lightning.system.files import as_written
 from coral_lightning.system.folders import state_folder
 from coral_lightning.web.labelling.table import Entry, LabelTable
 from coral_lightning.web.labelling.work import Doubt, Labelling
 
 MOST_RANKS, _MOST_IMAGES = 32, 200_000
+_KEYS_FOR_TRAINING = ("pattern", "regex", "groups", "group_column", "white_level", "label_column")
 
 
 @contextmanager
@@ -65,16 +69,14 @@ def _on_folder(root: Path, output: Path, ranks: list[Any] | None, settings: Trai
     scale, paths = _checked(scale_from_ranks(ranks)), [path for path in walk_images(root) if not is_ignored(path)]
     if not 0 < len(paths) <= _MOST_IMAGES:
         raise UserError(f"There are {len(paths):,} images under {root}. label takes from 1 to {_MOST_IMAGES:,}.")
+    if odd := [path for path in paths if "\\" in as_written(path)]:
+        raise UserError(f"A table cannot name these files, so rename them:\n{listing(list(map(as_written, odd)), 5)}")
     table = LabelTable(output, root, str(keys.label_column))
-    columns = (
-        pd.DataFrame(list(map(table.other_cells, paths)), dtype=object)
-        .fillna("")
-        .drop(columns=["path"], errors="ignore")
-    )
-    rows = with_path_fields(columns.assign(path=pd.Series(paths, dtype=object)), keys, [])
-    rows = rows.assign(group=rows["group"].map(group_key) if "group" in rows else "").drop(
-        columns=["label", "split"], errors="ignore"
-    )
+    if keys.split_column is not None and (name := table.other_split_column()):
+        raise UserError(
+            f"In {output}, the column {name!r} gives the split. Call it split, with the values train, val and test."
+        )
+    rows = _rows_for_learning(paths, table, keys)
     work = Labelling(root, rows["path"].tolist(), scale, table, None, _train_command(table, scale, keys))
     command = [sys.executable, "-P", "-m", "coral_lightning.web.labelling.learner"]
     environment = {"HF_HUB_VERBOSITY": "error", "GOMP_SPINCOUNT": "5000", **os.environ}
@@ -94,6 +96,22 @@ def _on_folder(root: Path, output: Path, ranks: list[Any] | None, settings: Trai
             learner.kill()
             changed.set()
             receiver.join(5)
+
+
+def _rows_for_learning(paths: list[str], table: LabelTable, keys: DatasetSettings) -> pd.DataFrame:
+    """Each image's `path`, `group` and `split`, with the user's own columns."""
+    columns = pd.DataFrame(list(map(table.other_cells, paths)), dtype=object).fillna("")
+    is_named = keys.group_column not in ("auto", None)
+    found = indices_of(list(columns), str(keys.group_column) if is_named else "group") if keys.group_column else []
+    groups = columns.iloc[:, found[0]] if found else pd.Series("", columns.index, dtype=object)
+    if is_named and (groups == "").any():
+        raise UserError(
+            f"dataset.group_column={keys.group_column} must name a column of {table.file} that is filled in for every "
+            f"image, but {paths[(groups == '').argmax()]} has no such cell."
+        )
+    rows = with_path_fields(columns.assign(path=pd.Series(paths, dtype=object), group=groups), keys, [])
+    splits = [split_named(table.get(path).split) for path in rows["path"]]
+    return rows.assign(group=rows["group"].map(group_key), split=splits).drop(columns="label", errors="ignore")
 
 
 def _send(learner: Any, first: list[Any], work: Labelling, changed: threading.Event) -> None:
@@ -128,6 +146,8 @@ def _on_doubts(file: Path, output: Path, ranks: list[Any] | None, keys: DatasetS
         raise UserError(
             f"{file} has no columns label and prediction. Give input= a folder, or the suspects.csv of a report."
         )
+    if known.get("case_column") or keys.case_column is not None:
+        raise UserError(f"{file} is about cases, and this page shows single images. Correct those in your table.")
     column, target = str(keys.label_column), ""
     if "target" in rows and rows["target"].any():
         if column not in set(rows["target"]):
@@ -145,8 +165,11 @@ def _on_doubts(file: Path, output: Path, ranks: list[Any] | None, keys: DatasetS
     )
     table = LabelTable(output, root, column)
     if not len(table):  # a new table holds every image, so that train can read it
+        groups = {row["path"]: row["group"] for row in runs[0].read_splits()} if runs else {}
+        has_subjects = any(group and not group.startswith("copies-") for group in groups.values())
         for path, label in zip(rows["path"], rows["label"], strict=True):
-            table.put(path, Entry(label))
+            group = {"group": groups.get(as_written(path)) or f"alone-{len(table)}"}
+            table.put(path, Entry(label), group if has_subjects else None)
         table.save()
     chances = map(parse_number, rows.get("p_label", [""] * len(rows)))
     doubts = dict(zip(rows["path"], map(Doubt, rows["prediction"], chances), strict=True))
@@ -168,7 +191,7 @@ def _checked(scale: Scale) -> Scale:
 
 
 def _train_command(table: LabelTable, scale: Scale, keys: DatasetSettings) -> str:
-    given = {name: getattr(keys, name) for name in ("pattern", "regex", "groups", "white_level", "label_column")}
+    given = {name: getattr(keys, name) for name in _KEYS_FOR_TRAINING}
     given = {name: value for name, value in given.items() if value != getattr(DatasetSettings, name)}
     given = {"file": os.path.relpath(table.file), "ranks": list(scale.ranks)} | given
     given |= {} if table.base == table.file.parent else {"root": os.path.relpath(table.base)}

@@ -1,17 +1,17 @@
 """The table of labels on disk. Every change is written at once, and nothing that the user put there is lost."""
 
-import codecs
 import os
 from pathlib import Path
 from typing import NamedTuple
 
-from coral_lightning.data.read.columns import indices_of
+import pandas as pd
+
+from coral_lightning.data.read.columns import LABELLED_AS, Cells, indices_of
 from coral_lightning.data.read.matching import PathMatcher
+from coral_lightning.data.read.split_column import find_split_column
 from coral_lightning.data.read.tables import read_rows
 from coral_lightning.errors import UserError
 from coral_lightning.system.files import as_written, print_cells, replacing
-
-HOW = "labelled_as"  # blind, accepted, corrected or reviewed
 
 
 class Entry(NamedTuple):
@@ -26,7 +26,7 @@ class LabelTable:
     """A CSV file whose rows are found by the paths of their images from `root`."""
 
     def __init__(self, file: Path, root: Path, label_column: str) -> None:
-        self.file, self.root, self._names = file, root, {"label": label_column, "split": "split", "how": HOW}
+        self.file, self.root, self._names = file, root, {"label": label_column, "split": "split", "how": LABELLED_AS}
         self.base = file.parent  # the folder that the written paths start from
         self._content: bytes | None = None
         self.refresh()
@@ -79,18 +79,27 @@ class LabelTable:
         cells = enumerate(self._by_path.get(path, []))
         return {self.header[place]: cell for place, cell in cells if place not in self._places.values()}
 
+    def other_split_column(self) -> str | None:
+        """The name of a column that gives the split, if it is not called `split`."""
+        if "split" in self._places or not self._rows:
+            return None
+        index = find_split_column(Cells(self.file, self.header, pd.DataFrame(self._rows)), set(self._places.values()))
+        return None if index is None else self.header[index]
+
     def put(self, path: str, entry: Entry, others: dict[str, str] | None = None) -> None:
         """Change or add an image's row, in memory. `others` are further cells by their columns' names."""
         if path not in self._by_path:
             self._rows.append(self._by_path.setdefault(path, [""] * len(self.header)))
             self._by_path[path][self._places["path"]] = as_written(os.path.relpath(self.root / path, self.base))
         for role, text in entry._asdict().items():
-            if role not in self._places and text:  # rows that were there before are for training
-                self._places[role] = self._add_column(self._names[role], "train" * (role == "split"))
+            if role not in self._places and text:
+                self._places[role] = self._add_column(self._names[role])
+                for cells in self._rows if role == "split" else ():  # the labels that were there are for training
+                    cells[-1] = "train" * bool(cells[self._places["label"]])
             if role in self._places:
                 self._by_path[path][self._places[role]] = text
         for name, text in (others or {}).items():
-            self._by_path[path][self.header.index(name) if name in self.header else self._add_column(name, "")] = text
+            self._by_path[path][self.header.index(name) if name in self.header else self._add_column(name)] = text
 
     def remove(self, path: str) -> None:
         cells = self._by_path.pop(path, None)
@@ -98,17 +107,19 @@ class LabelTable:
 
     def save(self) -> None:
         """If writing fails, the next `refresh` goes back to what is on disk."""
-        encoding, self._content = "utf-8-sig" if (self._content or b"").startswith(codecs.BOM_UTF8) else "utf-8", None
+        before, self._content = self._content or b"", None
+        # Excel wrote a file that has this mark or is not UTF-8, and needs the mark to read UTF-8.
+        encoding = "utf-8" if before.decode("utf-8-sig", "ignore").encode() == before else "utf-8-sig"
         with replacing(self.file) as partial:
             with partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as stream:
                 print_cells(stream, [*self._title, self.header, *self._rows])
             content = partial.read_bytes()
         self._content = content
 
-    def _add_column(self, name: str, cell: str) -> int:
+    def _add_column(self, name: str) -> int:
         self.header.append(name)
         for cells in self._rows:
-            cells.append(cell)
+            cells.append("")
         return len(self.header) - 1
 
     def _matched(self) -> dict[str, list[str]]:

@@ -74,6 +74,7 @@ class Labelling:
         self.learned, self.lock = Learned(), threading.RLock()
         self.on_change: Callable[[], None] = lambda: None
         self._values, self._skipped = values_by_label(scale), dict[str, None]()
+        self._provisional: set[str] = set()  # the images that got a split before the subjects were known
         self._read_ranks()
 
     def record(self, changes: Sequence[Change]) -> list[str]:
@@ -88,7 +89,7 @@ class Labelling:
                 for change in changes
             ):
                 raise UserError("The page is out of date. Reload it.")
-            fresh = [change for change in changes if self.ranks.get(self.paths[change.id]) in (change.was, change.rank)]
+            fresh = [change for change in changes if self.ranks.get(self.paths[change.id]) == change.was]
             try:
                 self._write(fresh)
             except UserError:
@@ -107,18 +108,13 @@ class Labelling:
         """Take in what the learning process reports."""
         with self.lock:
             vars(self.learned).update(news)
-            if "blind" in news:  # a label from before the subjects were known may be of a training subject
+            if "blind" in news and self._provisional:
                 self._refresh()
-                entries = self.table.entries().items()
-                mistaken = [
-                    (path, entry)
-                    for path, entry in entries
-                    if entry.how and entry.split == "test" and path not in news["blind"]
-                ]
-                for path, entry in mistaken:
-                    self.table.put(path, entry._replace(split="train"))
-                if mistaken:
-                    self.table.save()
+                for path in filter(self.table.__contains__, self._provisional):
+                    split = "test" if path in news["blind"] else "train"
+                    self.table.put(path, self.table.get(path)._replace(split=split))
+                self.table.save()
+                self.on_change()
 
     def labels(self) -> dict[str, tuple[int, bool]]:
         """The rank of each labelled image, and whether it is for testing."""
@@ -194,7 +190,10 @@ class Labelling:
                 split = before.split or (
                     "" if self.doubts else "test" if change.how == "blind" and self._is_blind(change.id) else "train"
                 )
-                target.put(path, Entry(label, split, change.how), cells)
+                if self.learned.blind is None and split != before.split:
+                    self._provisional.add(path)
+                how = f"{before.how} reviewed".strip() if change.how == "reviewed" else change.how
+                target.put(path, Entry(label, split, how), cells)
                 moves.append((other, path))
         for table, are_added in ((self.table, {None, *range(len(self.scale))}), (self.ungradable, {UNGRADABLE})):
             if any(change.rank in are_added for change in changes):
@@ -231,7 +230,7 @@ class Labelling:
 
     def _is_open(self, path: str) -> bool:
         if self.doubts:
-            return path not in self.ungradable and self.table.get(path).how != "reviewed"
+            return path not in self.ungradable and not self.table.get(path).how.endswith("reviewed")
         return path not in self.ranks and path not in self.learned.unreadable
 
     def _is_blind(self, name: str) -> bool:

@@ -71,7 +71,8 @@ async function skip() {
 async function undo() {
   const last = history.at(-1);
   if (!last) return;
-  await request("labels", last.reverse);
+  const { conflicts } = await requestJson("labels", last.reverse);
+  if (conflicts.length) showProblem(`${conflicts.length} of these were changed elsewhere meanwhile. Those labels were kept.`);
   history.pop();
   [task, chosen] = [last.screen, last.place];
   draw();
@@ -146,8 +147,9 @@ function hint() {
     return "These are suggestions, sorted by score. Pick a wrong one by tap or arrow key, and give it its grade. Then accept the rest.";
   }
   if (task.mode === "review") {
-    const chance = image.chance === null ? "" : `, and gives that label ${percent(image.chance)}`;
-    return `${image.name} is labelled ${gradeName(image.rank ?? UNGRADABLE)}. The model says ${image.prediction}${chance}. Keep the label, or give another.`;
+    const label = gradeName(image.rank ?? UNGRADABLE);
+    const chance = image.chance === null ? "" : ` It gives ${label} a chance of ${percent(image.chance)}.`;
+    return `${image.name} is labelled ${label}, and the model says ${image.prediction}.${chance} Keep the label, or give another.`;
   }
   if (task.mode === "done") return "";
   return state.has_suggestions
@@ -167,6 +169,7 @@ function draw() {
   byId("stage").replaceChildren(...{ sheet, single, review: single, done }[task.mode]());
   byId("stage").scrollTop = scrollTop;
   byId("hint").textContent = hint();
+  if (task.mode === "review") document.title = document.querySelector("h1").textContent = "Check doubted labels";
   byId("accept").hidden = !["sheet", "review"].includes(task.mode);
   drawAccept();
   byId("undo").disabled = !history.length;

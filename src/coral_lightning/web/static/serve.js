@@ -63,7 +63,7 @@ function card(row, pictures) {
 
 function showCount() {
   const failed = rows.filter((row) => row.error).length;
-  const counts = `${rows.length - failed} graded${failed ? `, ${failed} not readable` : ""}.`;
+  const counts = `${rows.length - failed} graded${failed ? `, ${failed} not graded` : ""}.`;
   byId("status").textContent = rows.length ? counts : "No images yet. Their grades will appear here.";
   byId("download").hidden = byId("clear").hidden = !rows.length;
 }
@@ -88,8 +88,9 @@ async function grade(files) {
   showProblem("");
   for (let start = 0; start < files.length; start += atOnce) {
     byId("status").textContent = `Grading image ${start + 1} of ${files.length}\u2026`;
-    const found = await send(files.slice(start, start + atOnce), caseName).catch((error) => showProblem(error.message));
-    for (const { pictures, ...row } of found ?? []) {
+    const some = files.slice(start, start + atOnce);
+    const found = await send(some, caseName).catch(({ message }) => some.map(({ name }) => ({ path: name, error: message })));
+    for (const { pictures, ...row } of found) {
       rows.push(row);
       byId("results").insertBefore(card(row, pictures), older?.isConnected ? older : null);
     }
