@@ -57,7 +57,8 @@ def headline(test: dict[str, Any]) -> list[tuple[str, str, str, str]]:
 
 
 def baseline_remark(test: dict[str, Any]) -> str:
-    mae, rmse, accuracy = (test["baseline_predictions"][name] for name in ("mae", "rmse", "accuracy"))
+    ranks = [test["baseline_predictions"][name] for name in ("mae", "rmse", "accuracy")]
+    mae, rmse, accuracy = (f"{rank:g}" if isinstance(rank, float) else rank for rank in ranks)
     if mae == rmse == accuracy:
         return f"The baseline always predicts {mae}."
     return f"The baseline always predicts {mae} for MAE, {rmse} for RMSE and {accuracy} for accuracy."

@@ -57,12 +57,13 @@ def _decode_while_importing(config: dict[str, Any]) -> None:
 
     # Python warns of a fork beside threads. The only ones so far are numpy's, which are made to survive it.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        is_child = os.fork() == 0
-    if is_child:
+        child = os.fork()
+    if not child:
         try:
             decode_ahead(settings_from(config))
         finally:
             os._exit(0)  # the run itself meets any error again, and reports it
+    threading.Thread(target=os.waitpid, args=(child, 0), daemon=True).start()  # or it would stay as a zombie
 
 
 def _stop(run: RunDirectory, message: str, status: int = REFUSED) -> None:
