@@ -66,9 +66,9 @@ class PathMatcher:
 
     def several(self, cell: str) -> list[str]:
         """The paths in a cell that lists more than one file, such as `a.png;b.png`, or else nothing."""
-        for separator in _LIST_SEPARATORS:
+        for separator in (pattern for pattern in _LIST_SEPARATORS if pattern.search(cell)):
             paths = [self.tidy(part.strip(" '\"[]()")) for part in separator.split(cell)]
-            if len(paths) > 1 and all(self.in_place(path) or self.elsewhere(path) for path in paths):
+            if all(self.in_place(path) or self.elsewhere(path) for path in paths):
                 return paths if set(self.elsewhere(cell)) <= set(self.elsewhere(paths[-1])) else []
         return []
 

@@ -217,27 +217,32 @@ def _with_files(file: Path, table: pd.DataFrame, matcher: PathMatcher, labelled:
     """Paths become those of files. One with no match stays as written, to be reported with the other bad images."""
     if len(empty := table["row"][table["path"] == ""]):
         raise UserError(f"{file}, row {empty.iloc[0]}, has no path. Fill it in or remove the row.")
-    files = [Locator.of(path).file for path in table["path"]]
+    # With a row for each rating, a path comes many times, and is looked for once.
+    keys = table["split"] + "/" + table["path"] if "split" in table else table["path"]
+    codes = pd.factorize(keys)[0]
+    firsts = table.iloc[np.unique(codes, return_index=True)[1]]
+    given, rows = firsts["path"].tolist(), firsts["row"].to_numpy()
+    files = [Locator.of(path).file for path in given]
     written = list(map(matcher.tidy, files))
-    splits = table["split"].tolist() if "split" in table else [""] * len(table)
+    splits = firsts["split"].tolist() if "split" in table else [""] * len(firsts)
     matches = {}
     for index, path in enumerate(written):
         if not (found := matcher.in_place(path)) and (several := matcher.several(path)):
             raise UserError(
-                f"{file}, row {table['row'][index]}, names {len(several)} images in one cell: {path}. "
+                f"{file}, row {rows[index]}, names {len(several)} images in one cell: {path}. "
                 "Give each image its own row. If they share one grade, join them with dataset.case_column."
             )
         if found := found or matcher.elsewhere(path, splits[index]):
             if len(found) > 1:
                 raise UserError(
-                    f"{file}, row {table['row'][index]}: {path} could be any of {found[:5]}. Write it in full, set "
+                    f"{file}, row {rows[index]}: {path} could be any of {found[:5]}. Write it in full, set "
                     "dataset.root to the folder meant, or leave the others out with dataset.ignore."
                 )
             matches[index] = found[0]
     # Where paths in different folders lead to one file, those that had to be searched for are missing.
     folders = {(match, written[index].rpartition("/")[0].lower()) for index, match in matches.items()}
     claims = Counter(match for match, _ in folders)
-    is_found = np.zeros(len(table), dtype=bool)
+    is_found = np.zeros(len(firsts), dtype=bool)
     for index, match in matches.items():
         if claims[match] == 1 or matcher.in_place(written[index]):
             written[index], is_found[index] = match, True
@@ -248,5 +253,5 @@ def _with_files(file: Path, table: pd.DataFrame, matcher: PathMatcher, labelled:
             f"under {matcher.root} they are like {example}. Mend the names, choose the column with "
             "dataset.path_column, or build the paths from several, as in 'dataset.path_column={folder}/{id}.jpg'."
         )
-    paths = [new + path[len(old) :] for new, old, path in zip(written, files, table["path"], strict=True)]
-    return table.assign(path=pd.Series(paths, dtype=object), found=is_found)
+    paths = [new + path[len(old) :] for new, old, path in zip(written, files, given, strict=True)]
+    return table.assign(path=pd.Series(np.array(paths, dtype=object)[codes], dtype=object), found=is_found[codes])

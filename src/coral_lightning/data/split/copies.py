@@ -4,6 +4,7 @@ Likeness alone does not make a copy, since the solar cells of one module are mor
 Copies stand out instead: they are far nearer to each other than to any other image.
 """
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 
@@ -33,8 +34,8 @@ def signature(image: Image.Image) -> np.ndarray:
     thumbnail = np.asarray(image.convert("L").resize((_THUMBNAIL,) * 2, Image.Resampling.BILINEAR, reducing_gap=8))
     spectrum = (_COSINES @ thumbnail @ _COSINES.T * _EMPHASIS).ravel()
     norm = np.linalg.norm(spectrum)
-    tone = np.mean(thumbnail) / _BRIGHTNESS_DRIFT, np.log(norm + 1) / _CONTRAST_DRIFT
-    return np.r_[spectrum / norm if norm > _FLAT else 0 * spectrum, tone]
+    tone = int(thumbnail.sum()) / thumbnail.size / _BRIGHTNESS_DRIFT, math.log(norm + 1) / _CONTRAST_DRIFT
+    return np.concatenate([spectrum / norm if norm > _FLAT else 0 * spectrum, tone])
 
 
 def find_copies(digests: np.ndarray, signatures: np.ndarray, ranks: np.ndarray) -> np.ndarray:
