@@ -156,6 +156,7 @@ def test_an_onnx_file_is_calibrated_without_torch_as_its_checkpoint_is(trained, 
     assert run_process("calibrate", *keys, cwd=tmp_path).returncode == 0  # its folder comes first on the path
 
 
+@pytest.mark.slow
 def test_calibrate_says_when_the_network_itself_must_adapt(trained, harsh_site, tmp_path, capsys):
     table = pd.read_csv(harsh_site[1].partition("=")[2])
     table.assign(label=np.random.default_rng(0).permutation(table["label"])).to_csv(tmp_path / "other.csv", index=False)
@@ -284,6 +285,7 @@ def test_compare_refuses_models_of_different_tasks(clinics, cli, names, message)
     assert message in cli("compare", f"models=[{models}]", "target=kl", "output=compared").error
 
 
+@pytest.mark.slow
 def test_a_target_keeps_its_operating_point_only_at_the_site_that_set_it(clinics, tmp_path):
     def points(model, site, target):
         data = ["dataset=table", f"dataset.file={clinics}/{site}.csv", "dataset.group_column='new-{patient}'"]

@@ -107,6 +107,7 @@ def test_an_extra_split_folder_can_be_ignored(tmp_path):
     assert len(prepared(root=tmp_path, ignore=["auto_*"]).table) == 12
 
 
+@pytest.mark.slow
 def test_a_continuous_score_is_judged_unrounded(train, cli, tmp_path):
     scores = np.random.default_rng(0).uniform(1, 5, 60).round(3)
     files_at(tmp_path, paths := [f"{n}.png" for n in range(60)])

@@ -147,7 +147,8 @@ def test_evaluate_repeats_the_runs_scores_after_a_move(cli, trained, tmp_path):
     shutil.copytree(synthetic_root(trained), "images")
     assert not cli("evaluate", "model=moved.ckpt", "dataset.root=images", "output=scores").error
     scores = metrics_of(tmp_path / "scores")["test"]
-    assert scores == metrics_of(trained)["test"] | {"split": "test", "trained_on": 0, "validated_on": 0}
+    never_met = dict.fromkeys(["trained_on", "validated_on", "calibrated_on"], 0)
+    assert scores == metrics_of(trained)["test"] | {"split": "test"} | never_met
 
 
 def test_evaluate_on_other_data(cli, trained, images, tmp_path):

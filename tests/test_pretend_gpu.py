@@ -37,6 +37,7 @@ def test_resident_streamed_and_resumed_runs_all_equal_the_cpus(train, tmp_path):
         assert rows_of(run / "predictions.csv") == rows_of(expected / "predictions.csv")
 
 
+@pytest.mark.slow
 def test_init_and_a_time_budget(train, trained, tmp_path):
     root = graded_folder(tmp_path / "photos", range(1, 11), 8, seed=5)
     with pretend_gpu() as counts:
@@ -64,6 +65,7 @@ def test_the_precision_suits_every_card_in_use(cards, nodes, expected):
 
 
 @pytest.mark.parametrize("keys", [[], ["+trainer.gradient_clip_val=1000"]], ids=["fused", "clipped"])
+@pytest.mark.slow
 def test_loss_scaling_skips_an_overflow_and_resumes_with_its_scale(train, tmp_path, keys):
     """The pretend GPU computes in fp32, so scaling by a power of two must change no weight."""
 

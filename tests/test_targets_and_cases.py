@@ -133,6 +133,7 @@ def test_report_ranks_only_runs_of_one_target_together(table, tmp_path, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_init_keeps_the_heads_of_the_same_targets(run, table, tmp_path):
     keys = [
         "dataset.targets=[own,colour]",
@@ -185,6 +186,7 @@ def test_targets_train_on_kept_outputs_of_frozen_stages(table, tmp_path, cases):
     assert test["targets"]["colour"]["mae"] < 0.2
 
 
+@pytest.mark.slow
 def test_left_out_predictions_are_saved_for_targets_with_blanks(table, tmp_path):
     run = fit(*QUICK, *TARGETS, "experiment=instant", "backbone=tiny", data=table, output=tmp_path)
     rows = rows_of(tmp_path / "val_predictions.csv")

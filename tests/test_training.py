@@ -131,6 +131,7 @@ def test_a_lite_backbone_drops_its_last_stage_and_leaves_its_first_as_it_was(tra
     assert unchanged == {"conv1", "bn1", "layer1"} and not any(name.startswith("layer4") for name in after)
 
 
+@pytest.mark.slow
 def test_the_default_backbone_from_a_file_leaves_its_frozen_parts_alone_and_so_does_init(train, tmp_path):
     weights = OrdinalNetwork(Architecture("convnext_atto", "coral", 3, Size.of(32))).backbone.state_dict()
     torch.save({name: value.normal_(0, 0.1) for name, value in weights.items()}, tmp_path / "w.pt")
@@ -162,6 +163,7 @@ def test_a_useless_model_is_called_out(cli, tmp_path):
     assert "Likely cause: 6 steps were too few at the learning rate 1e-09" in outcome.out
 
 
+@pytest.mark.slow
 def test_weights_and_costs_take_effect(train, tmp_path):
     root = graded_folder(tmp_path / "photos", [1, 2, 3], 20)
     (tmp_path / "cost.csv").write_text("0,2,1\n1,0,1\n900,900,0\n")
