@@ -131,7 +131,7 @@ def draw(table: pd.DataFrame, file: Path) -> None:
         axes.set(title=dataset, xlabel="seconds, whole process", ylabel="test MAE")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.25)
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=min(4, 2 * len(datasets)), frameon=False)
     figure.savefig(file, dpi=100)
 
 
