@@ -49,9 +49,6 @@ class Provenance:
         train, val, test = map(dataset.rows, ("train", "val", "test"))
         learned = np.r_[sketches(images.signatures[np.r_[train, val]]).ravel(), before.sketches]
 
-        def subjects(rows: np.ndarray) -> np.ndarray:
-            return _name_digests(set(dataset.subjects.names[rows]) - {""})
-
         return Provenance(
             settings | {"root": str(images.root)},
             [dataset.counts("train", target).tolist() for target in range(len(dataset.targets))],
@@ -61,8 +58,8 @@ class Provenance:
             test_images=images.digests[test],
             test_subjects=dataset.subjects.codes[test],
             sketches=np.unique(learned.reshape(-1, SKETCH_BYTES), axis=0).ravel(),
-            training_groups=np.union1d(subjects(train), before.training_groups),
-            validation_groups=np.union1d(subjects(val), before.validation_groups),
+            training_groups=np.union1d(_subject_digests(dataset, train), before.training_groups),
+            validation_groups=np.union1d(_subject_digests(dataset, val), before.validation_groups),
             test_paths=_name_digests(images.paths[test]),
             key_id=secret_id(),
         )
@@ -78,11 +75,10 @@ class Provenance:
 
     def calibrated_on(self, dataset: "Dataset", rows: np.ndarray) -> "Provenance":
         """The record after `calibrate` has used these images."""
-        subjects = _name_digests(set(dataset.subjects.names[rows]) - {""})
         return replace(
             self,
             calibration_images=np.union1d(self.calibration_images, dataset.images.digests[rows]),
-            calibration_groups=np.union1d(self.calibration_groups, subjects),
+            calibration_groups=np.union1d(self.calibration_groups, _subject_digests(dataset, rows)),
         )
 
     def was_calibrated_on(self, digests: np.ndarray, key: "Key") -> np.ndarray:
@@ -133,6 +129,10 @@ class Provenance:
                 "user's secret, so they were recognised only where their earlier images are in this dataset too."
             )
         return "No image or subject that the parent model learned from is tested on."
+
+
+def _subject_digests(dataset: "Dataset", rows: np.ndarray) -> np.ndarray:
+    return _name_digests(set(dataset.subjects.names[rows]) - {""})
 
 
 def _name_digests(names: Iterable[str]) -> np.ndarray:
