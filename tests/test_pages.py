@@ -51,9 +51,16 @@ def test_labelling_by_keyboard_alone(page, tmp_path):
         page.keyboard.press("Escape")
         press_and_move_on("s")
         assert f"photos/{press_and_move_on('x')}" == rows_of(tmp_path / "labels.ungradable.csv")[0]["path"]
-        wait_for(lambda: not httpx.get(f"{server.url}state").json()["status"])
-        while picture.count():
+
+        def label_rightly():
             press_and_move_on(str(int(picture.get_attribute("alt")[0]) + 1))
+
+        for _ in range(40):
+            label_rightly()
+        # The model learns at a low priority, so on a busy machine a robot would run out of images before it is ready.
+        wait_for(lambda: httpx.get(f"{server.url}state").json()["has_suggestions"])
+        while picture.count():
+            label_rightly()
         expect(page.locator("#grades img").first).to_be_visible()
 
         page.keyboard.press("ArrowRight")
