@@ -36,7 +36,7 @@ def compare_models(
         raise UserError("compare takes faces that are cut out already. Run align first.")
     specs = {name: chosen_target(predictor, target) for name, predictor in predictors.items()}
     (first, *_), (own, *others) = predictors.values(), specs.values()
-    notes = _refuse_other_tasks(predictors, specs, has_own_labels=settings.name is not None)
+    notes = _check_same_task(predictors, specs, has_own_labels=settings.name is not None)
     if odd := [
         spec.scale
         for spec in others
@@ -101,10 +101,11 @@ def compare_models(
     )
 
 
-def _refuse_other_tasks(
-    predictors: dict[str, Predictor], specs: dict[str, TargetSpec], has_own_labels: bool
-) -> list[str]:
-    """Two tables may have two names for one grade, so with a dataset to score against, other names only get a note."""
+def _check_same_task(predictors: dict[str, Predictor], specs: dict[str, TargetSpec], has_own_labels: bool) -> list[str]:
+    """Refuse models that learned different things, and return notes on what is in doubt.
+
+    Two tables may have two names for one grade, so with a dataset to score against, other names only get a note.
+    """
     kinds = {bool(predictor.description.specs[0].combine): name for name, predictor in predictors.items()}
     if len(kinds) > 1:
         raise UserError(f"{kinds[True]} grades cases and {kinds[False]} single images, so they cannot be compared.")

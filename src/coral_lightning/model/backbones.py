@@ -96,7 +96,7 @@ def _from_timm(name: str, image_size: int | list[int], pretrained: bool, zero_in
         options["zero_init_last"] = zero_init_residual
     try:
         if pretrained and defaults and defaults.hf_hub_id:
-            options["pretrained_cfg_overlay"] = _downloaded_weights(defaults.hf_hub_id)
+            options["pretrained_cfg_overlay"] = _locate_weights(defaults.hf_hub_id)
         module: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     except Exception as error:  # the hub's client has no one exception type
         if not pretrained:
@@ -110,8 +110,8 @@ def _from_timm(name: str, image_size: int | list[int], pretrained: bool, zero_in
     return module
 
 
-def _downloaded_weights(repository: str) -> dict[str, Any]:
-    """Point timm to the weights if they have been downloaded, or it would ask the hub again at every run."""
+def _locate_weights(repository: str) -> dict[str, Any]:
+    """Point timm to downloaded weights, or it would ask the hub at every run. Else get ready to download them."""
     from huggingface_hub import constants, try_to_load_from_cache
 
     if isinstance(file := try_to_load_from_cache(repository, "model.safetensors"), str):

@@ -14,6 +14,7 @@ from coral_lightning.errors import UserError
 from coral_lightning.ordinal.scale import describe_scales
 from coral_lightning.reporting.pages import render
 from coral_lightning.reporting.summary import data_remarks
+from coral_lightning.runs.directory import REPORT
 from coral_lightning.system.files import write_text
 
 _SETS_SHOWN, _IMAGES_SHOWN, _LINES_LISTED, _RANKS_PRINTED = 5, 8, 200, 15
@@ -27,7 +28,7 @@ def write_data_page(file: Path, dataset: Dataset | None, stop: UserError | None,
         ranks = sum(map(len, dataset.scales.values()))
         shown = [["Rank", *SPLITS, "all"], *(counts if ranks <= _RANKS_PRINTED else counts[ranks:])]
         lines = [f"{row[0][:20]:<20}" + "".join(f"{cell:>9}" for cell in row[1:]) for row in shown]
-        print("\n".join([f"Scale: {scale}", "", *lines, "", *data_remarks(summary)[1:]]))
+        print("\n".join([f"Scale: {scale}", "", *lines, "", *data_remarks(summary, REPORT)[1:]]))
         conflicts = [[path, label] for labels in summary["conflicts"] for path, label in labels.items()]
         facts = {
             "scale": scale,

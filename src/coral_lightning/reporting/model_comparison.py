@@ -47,7 +47,7 @@ def write_model_comparison(folder: Path, comparison: Comparison, writing: Writin
                 for row in metrics["models"]
             ],
             note=f"All were scored on the same {metrics['n']:,} labels.{left_out * bool(metrics['left_out'])} "
-            "The speed leaves out decoding.",
+            "The brackets hold 95% confidence intervals. The speed leaves out decoding.",
         ),
         Table(
             "Is the difference real?",

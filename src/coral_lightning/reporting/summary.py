@@ -64,7 +64,8 @@ def baseline_remark(test: dict[str, Any]) -> str:
     return f"The baseline always predicts {mae} for MAE, {rmse} for RMSE and {accuracy} for accuracy."
 
 
-def data_remarks(data: dict[str, Any]) -> list[str]:
+def data_remarks(data: dict[str, Any], more_in: str = "metrics.json") -> list[str]:
+    """Sentences about the data. They list a few of the faulty images, and name the file that has more."""
     images = data["images"]
     remarks = ["Images: " + ", ".join(f"{count:,} {split}" for split, count in images.items())]
     for split, leaks in data["leaks"].items():
@@ -76,11 +77,11 @@ def data_remarks(data: dict[str, Any]) -> list[str]:
     if conflicts := data.get("conflicts"):
         lines = [", ".join(f"{path}: {label}" for path, label in list(labels.items())[:4]) for labels in conflicts]
         remarks.append(
-            f"{sum(map(len, conflicts)):,} images are identical to one with a different label (all are in "
-            f"metrics.json):\n{listing(lines, most=3)}"
+            f"{sum(map(len, conflicts)):,} images are identical to one with a different label (see "
+            f"{more_in}):\n{listing(lines, most=3)}"
         )
     if skipped := [f"{path}: {reason}" for path, reason in data["skipped"].items()]:
-        remarks.append(f"Left out {len(skipped):,} bad images (all are in metrics.json):\n{listing(skipped, most=10)}")
+        remarks.append(f"Left out {len(skipped):,} bad images (see {more_in}):\n{listing(skipped, most=10)}")
     return remarks + data["notes"]
 
 

@@ -27,6 +27,7 @@ _CROWD = 8  # the distance of this neighbour, or of the first beyond the copies,
 _FEW_COPIES, _LARGE_SHARE = 12, 0.05
 _BLOCK, _SORTINGS = 512, 5
 SKETCH_BYTES, _BITS_APART = 16, 4
+_CROWD_FACTOR, _CROWD_BITS = 4, 8  # a sure match has the crowd this many times as far away, and this many bits more
 
 
 def signature(image: Image.Image) -> np.ndarray:
@@ -106,7 +107,8 @@ def resemble(signatures: np.ndarray, known: np.ndarray, surely: bool = False) ->
         nearest = bits_apart.min(1)
         found.append(is_near := nearest <= _BITS_APART)
         if surely:
-            is_near[is_near] = np.partition(bits_apart[is_near], crowd)[:, crowd] >= 4 * nearest[is_near] + 8
+            usual = np.partition(bits_apart[is_near], crowd)[:, crowd]
+            is_near[is_near] = usual >= _CROWD_FACTOR * nearest[is_near] + _CROWD_BITS
     return np.concatenate(found)
 
 
