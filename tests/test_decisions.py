@@ -296,3 +296,8 @@ def test_a_target_keeps_its_operating_point_only_at_the_site_that_set_it(clinics
     assert points(clinics / "both", "b", "kl") == [True, False]
     assert points(tmp_path / "b-kl.ckpt", "b", "pain") == [True, True]
     assert points(tmp_path / "b-pain.ckpt", "a", "kl") == [True, False]
+
+
+def test_run_command_sends_training_to_fit():
+    with pytest.raises(UserError, match=r"coral_lightning\.fit"):
+        run_command("train", "experiment=smoke")

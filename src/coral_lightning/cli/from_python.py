@@ -38,6 +38,8 @@ def run_command(name: str, *overrides: str) -> Any:
         >>> metrics["test"]["mae"] == run.metrics["test"]["mae"]
         True
     """
+    if name == "train":
+        raise UserError("To train from Python, call coral_lightning.fit with the same keys.")
     require_choice("command", name, sorted({file.stem for file in CONF.glob("*.yaml")} - {"train", "quiet"}))
     module = import_module(f"coral_lightning.{name}")
     schema = getattr(module, f"{name.capitalize()}Options")
