@@ -30,7 +30,8 @@ def test_check_stops_where_train_would_and_still_reports(cli, photos, tmp_path):
     assert "skip_bad=true" in cli("check", *KEYS, "output=checked").error
     assert "0/cut.png" in (tmp_path / "checked/report.html").read_text()
     assert len(rows_of(tmp_path / "checked/splits.csv")) == 96
-    assert "(see report.html)" in cli("check", *KEYS, "output=checked", "dataset.skip_bad=true").out
+    skipping = cli("check", *KEYS, "output=checked", "dataset.skip_bad=true")
+    assert not skipping.error and "(see report.html)" in skipping.out
 
     assert "not on the scale" in cli("check", *KEYS, "output=checked", "dataset.ranks=[0,1]").error
     assert "train would stop" in (tmp_path / "checked/report.html").read_text()
